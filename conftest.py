@@ -1,0 +1,9 @@
+"""Settings for every test and doctest. JAX_ENABLE_X64=1 selects float64."""
+
+import jax
+from hypothesis import settings
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")

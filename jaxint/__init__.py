@@ -1,0 +1,1 @@
+"""Integrals, expectations and Bayesian posteriors in JAX."""

@@ -1,0 +1,1 @@
+"""Mode finding and Laplace's approximation."""

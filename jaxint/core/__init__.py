@@ -1,0 +1,1 @@
+"""Results, failures, closures and arithmetic that every method shares."""

@@ -1,0 +1,1 @@
+"""Distributions to draw from, and the sets they live on."""

@@ -1,0 +1,172 @@
+"""What every distribution offers to users and to the sampling loop.
+
+Inside jaxint a uniform variate ``u`` travels as its *signed tail*: ``u`` itself below one half,
+and ``u - 1`` above. Floats are dense near zero, so both tails keep their full relative precision,
+where a plain float32 uniform cannot come closer to one than 6e-8.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxint.core.arrays import PyTree, floats, is_traced, working_dtype
+from jaxint.core.bits import as_key, signed_tails
+
+Requirement = tuple[Any, str]
+
+
+class Distribution:
+    """A distribution over one draw. Every subclass is an immutable pytree.
+
+    A subclass names its pytree children in ``fields`` and its hashable settings in ``settings``,
+    sets them with ``_store``, and defines ``support``, ``transform`` and ``log_prob``.
+    """
+
+    fields: ClassVar[tuple[str, ...]] = ()
+    settings: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        keys = [jax.tree_util.GetAttrKey(name) for name in cls.fields]
+
+        def flatten(dist: Distribution) -> tuple[list[Any], tuple[Any, ...]]:
+            state = vars(dist)
+            return [state[name] for name in cls.fields], tuple(state[s] for s in cls.settings)
+
+        def flatten_with_keys(dist: Distribution) -> tuple[Any, tuple[Any, ...]]:
+            children, settings = flatten(dist)
+            return list(zip(keys, children, strict=True)), settings
+
+        def unflatten(settings: tuple[Any, ...], children: Any) -> Distribution:
+            dist = object.__new__(cls)
+            vars(dist).update(zip(cls.fields + cls.settings, (*children, *settings), strict=True))
+            return dist
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"jaxint: a {type(self).__name__} cannot be changed; make a new one.")
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name}={getattr(self, name)}" for name in self.fields)
+        return f"{type(self).__name__}({shown})"
+
+    def _store(self, **state: Any) -> None:
+        """Set the attributes, and refuse parameters that are known to be invalid."""
+        vars(self).update(state)
+        if is_traced(self):
+            return
+        for holds, rule in jax.tree.map(np.asarray, self).requirements():
+            if not np.all(holds):
+                raise ValueError(f"jaxint: {rule}, but got {self!r}.")
+
+    def requirements(self) -> Iterator[Requirement]:
+        """Yield (booleans, rule in words) for each condition on the parameters.
+
+        Parameters may be NumPy arrays or tracers here, so use operators and not ``jnp``.
+        """
+        yield from ()
+
+    @property
+    def dimension(self) -> int:
+        """The number of uniform variates that one draw takes."""
+        raise NotImplementedError
+
+    @property
+    def support(self) -> PyTree:
+        """An ``Interval`` or ``Integers`` for each leaf of a draw, or None where unknown."""
+        raise NotImplementedError
+
+    def transform(self, tails: jax.Array, key: jax.Array | None) -> PyTree:
+        """Map ``dimension`` signed tails to one draw; ``key`` serves parts with no quantile."""
+        raise NotImplementedError
+
+    def log_prob(self, x: PyTree) -> jax.Array:
+        """Return the log density, or log mass, of one draw; it is -inf outside the support."""
+        raise NotImplementedError
+
+    def prepared(self, draws: int) -> "Distribution":
+        """Return the same distribution with whatever set-up pays off over this many draws."""
+        return self
+
+    def stepped_parameters(self) -> list[tuple[str, PyTree]]:
+        """Name and return the parameters that move a draw by steps: no pathwise gradient."""
+        return []
+
+    def from_uniform(self, u: Any) -> PyTree:
+        """Map ``dimension`` numbers in (0, 1) to one draw; uniform ``u`` gives this law."""
+        u = jnp.ravel(floats(u, "u"))
+        if u.size != self.dimension:
+            raise ValueError(
+                f"jaxint: from_uniform takes the {self.dimension} numbers of one draw, but got "
+                f"{u.size}. Use jax.vmap for many draws."
+            )
+        # 0 and 1 map to the ends of the support, by the sign of a zero.
+        return self.transform(jnp.where(u <= 0.5, u, -(1 - u)), None)
+
+    def sample(self, key: jax.Array) -> PyTree:
+        """Return one draw."""
+        for_tails, for_rest = jax.random.split(as_key(key))
+        high, low = jax.random.bits(for_tails, (2, self.dimension), jnp.uint32)
+        return self.transform(signed_tails(high, low), for_rest)
+
+
+class Elementwise(Distribution):
+    """Independent scalar components, one for each element of the broadcast parameters."""
+
+    def _store_parameters(self, **parameters: Any) -> None:
+        name = type(self).__name__
+        arrays = {key: floats(value, f"{name}'s {key}") for key, value in parameters.items()}
+        try:
+            np.broadcast_shapes(*(array.shape for array in arrays.values()))
+        except ValueError:
+            shapes = " and ".join(f"{key} has shape {a.shape}" for key, a in arrays.items())
+            raise ValueError(f"jaxint: {name}'s parameters must broadcast, but {shapes}.") from None
+        self._store(**arrays)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one draw."""
+        return np.broadcast_shapes(*(getattr(self, name).shape for name in self.fields))
+
+    @property
+    def dimension(self) -> int:
+        return math.prod(self.shape)
+
+    def broadcast(self) -> Self:
+        """Return a copy whose parameters all have the shape of a draw."""
+        return jax.tree.map(lambda parameter: jnp.broadcast_to(parameter, self.shape), self)
+
+    def transform(self, tails: jax.Array, key: jax.Array | None) -> jax.Array:
+        return self.broadcast().quantile(tails.reshape(self.shape))
+
+    def log_prob(self, x: Any) -> jax.Array:
+        x = jnp.asarray(x, working_dtype())
+        if x.shape != self.shape:
+            raise ValueError(
+                f"jaxint: log_prob takes one draw, of shape {self.shape} for this "
+                f"{type(self).__name__}, but got shape {x.shape}. Give the parameters the shape "
+                "of a draw, or use jax.vmap for many draws."
+            )
+        return jnp.sum(self.broadcast().log_density(x))
+
+    def quantile(self, tails: jax.Array) -> jax.Array:
+        """Return each component's quantile at its signed tail."""
+        raise NotImplementedError
+
+    def log_density(self, x: jax.Array) -> jax.Array:
+        """Return each component's log density."""
+        raise NotImplementedError
+
+
+def positive(value: Any, what: str) -> Requirement:
+    """Require positive, finite values."""
+    return (value > 0) & (value < math.inf), f"{what} must be positive and finite"
+
+
+def finite(value: Any, what: str) -> Requirement:
+    """Require finite values."""
+    return abs(value) < math.inf, f"{what} must be finite"

@@ -1,0 +1,1 @@
+"""Estimators that average over random or quasi-random points."""
