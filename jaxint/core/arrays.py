@@ -30,3 +30,33 @@ def floats(value: Any, name: str) -> Any:
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (np.floating, np.integer, np.bool_)):
         raise TypeError(f"jaxint: {name} must be a real number or array, but it is {value!r}.")
     return array if array.dtype == working_dtype() else array.astype(working_dtype())
+
+
+def is_number_list(value: Any) -> bool:
+    """Say whether this is an array written as a list of numbers, or a list of such rows."""
+    if not isinstance(value, list) or not value:
+        return False
+    if all(isinstance(item, int | float | np.number) for item in value):
+        return True
+    return all(is_number_list(row) and len(row) == len(value[0]) for row in value)
+
+
+def count(value: Any, name: str) -> int:
+    """Return a positive Python int; ``1e6`` and NumPy's integers are taken too."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"jaxint: {name} sets array shapes, so it cannot be traced. Pass a Python int, or "
+            "name it in jax.jit's static_argnames."
+        )
+    kind = np.asarray(value).dtype.kind if np.ndim(value) == 0 else None
+    if kind not in ("i", "u", "f") and type(value) is not int:
+        raise TypeError(f"jaxint: {name} must be a positive int, but it is {value!r}.")
+    if not (1 <= value < np.inf and value == int(value)):
+        raise ValueError(f"jaxint: {name} must be a positive int, but it is {value!r}.")
+    return int(value)
+
+
+def choice(value: Any, name: str, options: tuple[Any, ...]) -> None:
+    """Refuse an option that is not on the list."""
+    if value not in options:
+        raise ValueError(f"jaxint: {name} must be one of {options}, but it is {value!r}.")

@@ -88,6 +88,13 @@ class Distribution:
         """Return the log density, or log mass, of one draw; it is -inf outside the support."""
         raise NotImplementedError
 
+    def transform_with_log_prob(
+        self, tails: jax.Array, key: jax.Array | None
+    ) -> tuple[PyTree, jax.Array]:
+        """Return a draw and its log density, for subclasses that get both more cheaply."""
+        x = self.transform(tails, key)
+        return x, self.log_prob(x)
+
     def prepared(self, draws: int) -> "Distribution":
         """Return the same distribution with whatever set-up pays off over this many draws."""
         return self
@@ -95,6 +102,13 @@ class Distribution:
     def stepped_parameters(self) -> list[tuple[str, PyTree]]:
         """Name and return the parameters that move a draw by steps: no pathwise gradient."""
         return []
+
+    def broken_requirements(self) -> dict[str, jax.Array]:
+        """Return, for each rule on the parameters, whether it is broken."""
+        broken: dict[str, jax.Array] = {}
+        for holds, rule in self.requirements():
+            broken[rule] = broken.get(rule, False) | ~jnp.all(holds)
+        return broken
 
     def from_uniform(self, u: Any) -> PyTree:
         """Map ``dimension`` numbers in (0, 1) to one draw; uniform ``u`` gives this law."""

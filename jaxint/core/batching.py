@@ -1,0 +1,86 @@
+"""Memory and branching under ``vmap``."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+
+from jaxint.core.arrays import PyTree, is_traced
+
+
+def block_budget(platform: str | None = None) -> int:
+    """Return how many numbers a block's widest array should hold.
+
+    A CPU wants it to fit its cache; an accelerator wants enough work to hide each launch.
+    """
+    return 2**18 if (platform or jax.default_backend()) == "cpu" else 2**26
+
+
+def in_chunks(function: Callable[..., PyTree], footprint: int) -> Callable[..., PyTree]:
+    """Make ``vmap`` run ``function`` on a few lanes at a time, to keep its memory bounded.
+
+    ``footprint`` is the size of one lane's widest array. The result carries no gradient.
+    """
+    wrapped = custom_vmap(function)
+
+    @wrapped.def_vmap
+    def rule(lanes: int, batched: list[PyTree], *args: PyTree) -> tuple[PyTree, PyTree]:
+        leaves, structure = jax.tree.flatten(args)
+        mapped = jax.tree.leaves(batched)
+        chunks = max(1, math.ceil(lanes / max(1, 2 * block_budget() // footprint)))
+        size = math.ceil(lanes / chunks)
+        axes = structure.unflatten([0 if is_mapped else None for is_mapped in mapped])
+
+        def run(*leaves: jax.Array) -> PyTree:
+            together = jax.vmap(function, axes, axis_size=size)
+            if chunks == 1:
+                return together(*structure.unflatten(leaves))
+
+            def chunk(start: jax.Array) -> PyTree:
+                rows = jnp.minimum(start + jnp.arange(size), lanes - 1)
+                taken = [x[rows] if m else x for x, m in zip(leaves, mapped, strict=True)]
+                return together(*structure.unflatten(taken))
+
+            stacked = lax.map(chunk, jnp.arange(chunks) * size)
+            return jax.tree.map(lambda x: x.reshape(chunks * size, *x.shape[2:])[:lanes], stacked)
+
+        result = in_chunks(run, footprint * max(size, 1))(*leaves)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return lambda *args: wrapped(*lax.stop_gradient(args))
+
+
+@custom_vmap
+def any_lane(condition: jax.Array) -> jax.Array:
+    """Return the condition, or under ``vmap`` whether it holds in any lane."""
+    return condition
+
+
+@any_lane.def_vmap
+def _any_lane_rule(lanes: int, batched: Any, condition: jax.Array) -> tuple[jax.Array, bool]:
+    return any_lane(jnp.any(condition)), False
+
+
+def when(needed: jax.Array, stage: Callable[..., PyTree], state: PyTree, *args: PyTree) -> PyTree:
+    """Return ``stage(state, *args)`` if it is needed, and else ``state``.
+
+    A plain call decides in Python, so it compiles only what it uses. Under ``vmap`` the stage runs
+    if any lane needs it, and the other lanes keep their state.
+    """
+    if not is_traced(needed):
+        return stage(state, *args) if needed else state
+    return _when_traced(needed, stage, state, *args)
+
+
+@jax.jit(static_argnums=1)
+def _when_traced(
+    needed: jax.Array, stage: Callable[..., PyTree], state: PyTree, *args: PyTree
+) -> PyTree:
+    def run() -> PyTree:
+        return jax.tree.map(lambda new, old: lax.select(needed, new, old), stage(state, *args), state)
+
+    return lax.cond(any_lane(needed), run, lambda: state)

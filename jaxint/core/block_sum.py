@@ -1,0 +1,146 @@
+"""A sum over blocks of indices whose every derivative is again such a sum.
+
+Differentiating a loop stores something from each step. Here the JVP, transpose and batching rules
+transform the *term*, and the loop is written only at lowering. So memory is flat in the number of
+terms to any order, gradients are summed with compensation, and the width of a block is chosen when
+the platform and the number of ``vmap`` lanes are known.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxint.core.arrays import PyTree
+from jaxint.core.batching import block_budget
+from jaxint.core.derivatives import restrict
+from jaxint.core.sums import Compensated
+
+_GRAIN = 128
+
+
+def block_width(length: int, footprint: int, platform: str | None = None) -> int:
+    """Return how many of ``length`` indices to take at a time, at ``footprint`` numbers each.
+
+    The width is ``length`` itself, a power of two, or a multiple of 128.
+    """
+    limit = 1 << max(block_budget(platform) // footprint, 1).bit_length() - 1
+    if length <= limit:
+        return length
+    blocks, grain = -(-length // limit), min(limit, _GRAIN)
+    return -(-length // (blocks * grain)) * grain
+
+
+def fold_blocks(step: Callable[[Any, Any], Any], state: PyTree, length: int, width: int) -> PyTree:
+    """Apply ``step(state, start)`` to each block. The last may run past ``length``."""
+    if width >= length:
+        return step(state, np.uint32(0))
+    blocks = np.uint32(-(-length // width))
+    return lax.fori_loop(np.uint32(0), blocks, lambda i, s: step(s, i * np.uint32(width)), state)
+
+
+@dataclass(frozen=True)
+class _Job:
+    term: Callable[[Sequence[Any], Any, int], list[jax.Array]]  # (operands, start, width)
+    length: int
+    footprint: int
+    outputs: tuple[jax.core.ShapedArray, ...]
+
+
+_block_sum = Primitive("jaxint_block_sum")
+_block_sum.multiple_results = True
+
+
+def block_sum(
+    term: Callable[[PyTree, Any, int], PyTree],
+    args: PyTree,
+    like: PyTree,
+    length: int,
+    footprint: int,
+) -> PyTree:
+    """Add up ``term(args, start, width)`` over blocks that cover ``range(length)``.
+
+    The term is shaped as ``like``, closes over no tracer and gives zero for indices past the end.
+    """
+    operands, inputs = jax.tree.flatten(args)
+    leaves, structure = jax.tree.flatten(like)
+
+    def flat(operands: Sequence[Any], start: Any, width: int) -> list[jax.Array]:
+        return jax.tree.leaves(term(inputs.unflatten(operands), start, width))
+
+    job = _Job(flat, length, footprint, tuple(map(_aval, leaves)))
+    return structure.unflatten(_block_sum.bind(*map(jnp.asarray, operands), job=job))
+
+
+def _aval(array: Any) -> jax.core.ShapedArray:
+    return jax.core.ShapedArray(array.shape, array.dtype)
+
+
+def _run(*operands: Any, job: _Job, platform: str | None = None) -> list[jax.Array]:
+    width = block_width(job.length, job.footprint, platform)
+    if width >= job.length:
+        return job.term(operands, np.uint32(0), width)
+
+    def step(sums: list[Compensated], start: Any) -> list[Compensated]:
+        return [s.plus(t) for s, t in zip(sums, job.term(operands, start, width), strict=True)]
+
+    empty = [Compensated.zeros(output.shape, output.dtype) for output in job.outputs]
+    return [total.value for total in fold_blocks(step, empty, job.length, width)]
+
+
+def _jvp(primals: Any, tangents: Any, job: _Job) -> tuple[Any, Any]:
+    moving = [not isinstance(tangent, ad.Zero) for tangent in tangents]
+    count = len(primals)
+
+    def term(operands: Sequence[Any], start: Any, width: int) -> list[jax.Array]:
+        block, free = restrict(lambda xs: job.term(xs, start, width), operands[:count], moving)
+        return jax.linearize(block, free)[1](list(operands[count:]))
+
+    directions = [tangent for tangent, moves in zip(tangents, moving, strict=True) if moves]
+    slopes = _block_sum.bind(*primals, *directions, job=replace(job, term=term))
+    return _block_sum.bind(*primals, job=job), slopes
+
+
+def _transpose(cotangents: Any, *operands: Any, job: _Job) -> list[Any]:
+    linear = [ad.is_undefined_primal(operand) for operand in operands]
+    fixed = [x for x, is_linear in zip(operands, linear, strict=True) if not is_linear]
+    avals = [_aval(x.aval) for x, is_linear in zip(operands, linear, strict=True) if is_linear]
+    count = len(fixed)
+
+    def term(operands: Sequence[Any], start: Any, width: int) -> list[jax.Array]:
+        def block(free: list[Any]) -> list[jax.Array]:
+            supplies = iter(operands[:count]), iter(free)
+            return job.term([next(supplies[is_linear]) for is_linear in linear], start, width)
+
+        return jax.linear_transpose(block, avals)(list(operands[count:]))[0]
+
+    transposed = replace(job, term=term, outputs=tuple(avals))
+    sums = iter(_block_sum.bind(*fixed, *map(ad.instantiate_zeros, cotangents), job=transposed))
+    return [next(sums) if is_linear else None for is_linear in linear]
+
+
+def _batch(operands: Any, dims: Any, job: _Job) -> tuple[Any, list[int]]:
+    lanes = next(x.shape[dim] for x, dim in zip(operands, dims, strict=True) if dim is not None)
+
+    def term(operands: Sequence[Any], start: Any, width: int) -> list[jax.Array]:
+        return jax.vmap(lambda *xs: job.term(xs, start, width), tuple(dims))(*operands)
+
+    outputs = tuple(jax.core.ShapedArray((lanes, *x.shape), x.dtype) for x in job.outputs)
+    batched = _Job(term, job.length, job.footprint * max(lanes, 1), outputs)
+    return _block_sum.bind(*operands, job=batched), [0] * len(outputs)
+
+
+_block_sum.def_impl(_run)
+_block_sum.def_abstract_eval(lambda *operands, job: job.outputs)
+ad.primitive_jvps[_block_sum] = _jvp
+ad.primitive_transposes[_block_sum] = _transpose
+batching.primitive_batchers[_block_sum] = _batch
+mlir.register_lowering(_block_sum, mlir.lower_fun(partial(_run, platform="accelerator")))
+mlir.register_lowering(_block_sum, mlir.lower_fun(partial(_run, platform="cpu")), platform="cpu")

@@ -1,0 +1,119 @@
+"""Raising, in plain calls and under every transformation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_batching import custom_vmap
+
+from jaxint.core.arrays import PyTree, is_traced
+from jaxint.core.batching import any_lane
+from jaxint.core.status import Status
+
+
+class IntegrationError(RuntimeError):
+    """There is no answer. Compiled code raises JAX's runtime error with the same message."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Verdict:
+    """OK or a failure, with what it takes to explain the failure.
+
+    ``explain(status, facts)`` runs on the host and returns the rest of a sentence whose subject is
+    ``caller``. It is a module-level function, so that compiled programs are reused.
+    """
+
+    status: jax.Array
+    facts: PyTree
+    caller: str = field(metadata={"static": True})
+    explain: Callable[[Status, Any], str] = field(metadata={"static": True})
+
+    def throw(self) -> None:
+        """Raise, from concrete values."""
+        story = self.explain(Status(int(self.status)), jax.tree.map(np.asarray, self.facts))
+        raise IntegrationError(f"jaxint: {self.caller} {story}")
+
+
+def settle(
+    result: PyTree, suspect: jax.Array, examine: Callable[..., Verdict], args: Any, throw: bool
+) -> PyTree:
+    """Return the result if it has an answer. If not, raise, or make it and its gradients NaN.
+
+    ``examine(*args)`` decides. It runs only for a suspect result, and a plain call compiles it only
+    then. A failure's code goes into every field of the result that is named ``status``.
+    """
+    if is_traced(suspect):
+        return _settle_traced(result, suspect, examine, args, throw)
+    if not suspect:
+        return result
+    verdict = examine(*lax.stop_gradient(args))
+    if throw and not is_traced(verdict) and verdict.status:
+        verdict.throw()
+    return _settle_traced(result, suspect, _given, (verdict,), throw)
+
+
+def _given(verdict: Verdict) -> Verdict:
+    return verdict
+
+
+@jax.jit(static_argnums=(2, 4))
+def _settle_traced(
+    result: PyTree, suspect: jax.Array, examine: Callable[..., Verdict], args: Any, throw: bool
+) -> PyTree:
+    def judge(args: Any) -> tuple[jax.Array, jax.Array]:
+        verdict = examine(*args)
+        return verdict.status, trust(verdict, throw)
+
+    passed = np.int32(Status.OK), np.float32(1)
+    status, factor = lax.cond(any_lane(suspect), judge, lambda _: passed, lax.stop_gradient(args))
+
+    def mark(path: Any, leaf: jax.Array) -> jax.Array:
+        if jnp.issubdtype(leaf.dtype, jnp.inexact):
+            # A product, since `where` would give a failed result a gradient of zero.
+            return leaf * factor.astype(leaf.dtype)
+        is_status = path and path[-1] == jax.tree_util.GetAttrKey("status")
+        return jnp.maximum(leaf, status) if is_status else leaf
+
+    return jax.tree.map_with_path(mark, result)
+
+
+def trust(verdict: Verdict, throw: bool) -> jax.Array:
+    """Return one if there is an answer and NaN if not; with ``throw``, computing it raises."""
+    factor = jnp.where(verdict.status == Status.OK, np.float32(1), np.float32(np.nan))
+    return factor * _alarm(lax.stop_gradient(verdict)) if throw else factor
+
+
+@custom_vmap
+def _alarm(verdict: Verdict) -> jax.Array:
+    one = np.float32(1)
+    return lax.cond(
+        verdict.status == Status.OK,
+        lambda: one,
+        lambda: jax.pure_callback(Verdict.throw, jax.ShapeDtypeStruct((), one.dtype), verdict),
+    )
+
+
+@_alarm.def_vmap
+def _alarm_rule(lanes: int, batched: list[Verdict], verdict: Verdict) -> tuple[jax.Array, bool]:
+    """Report the gravest lane alone, so that the ``cond`` stays a branch."""
+    if not lanes:
+        return jnp.float32(1), False
+    lane = jnp.argmax(jnp.broadcast_to(verdict.status, lanes))
+    return _alarm(jax.tree.map(lambda x, m: x[lane] if m else x, verdict, batched[0])), False
+
+
+def show(point: PyTree) -> str:
+    """Write a point briefly, for a message."""
+    if isinstance(point, dict):
+        return "{" + ", ".join(f"{name}: {show(leaf)}" for name, leaf in point.items()) + "}"
+    if isinstance(point, list | tuple):
+        return "(" + ", ".join(map(show, point)) + ")"
+    if not isinstance(point, np.ndarray | np.generic):
+        return repr(point)
+    formatter: Any = {"float_kind": "{:.6g}".format}
+    return np.array2string(np.asarray(point), 999, separator=", ", threshold=8, formatter=formatter)

@@ -1,0 +1,71 @@
+"""What can be said of a result."""
+
+from enum import IntEnum
+
+import jax
+import jax.numpy as jnp
+
+
+class Status(IntEnum):
+    """Why a result can or cannot be trusted. Larger codes are graver.
+
+    Codes below ``FIRST_FAILURE`` keep the value and its gradient, and set the error to infinity.
+    The others mean that there is no answer: they raise, or with ``throw=False`` give NaN.
+    """
+
+    OK = 0
+    HEAVY_TAIL = 1
+    NO_VARIATION = 2
+    COLLAPSED_WEIGHTS = 3
+    TOO_FEW_DRAWS = 4
+    PARTIAL_COVER = 5
+    POOR_PROPOSAL = 32
+    MISSED_SUPPORT = 33
+    NO_MODE = 34
+    NO_GRADIENT = 35
+    NOT_FINITE = 36
+    INVALID_PARAMETER = 37
+
+    @property
+    def reason(self) -> str:
+        """The cause in words, with the remedy where the result is still returned."""
+        return _REASONS[self]
+
+
+FIRST_FAILURE = 32
+
+_REASONS = {
+    Status.OK: "ok",
+    Status.HEAVY_TAIL: (
+        "a few draws dominate, from a heavy tail or a rare event; raise n, or use importance with "
+        "a proposal that goes there more often"
+    ),
+    Status.NO_VARIATION: (
+        "every draw gave the same value, so a rare event may have been missed; raise n, or use "
+        "importance with a proposal that reaches the event"
+    ),
+    Status.COLLAPSED_WEIGHTS: (
+        "a few weights dominate; use a proposal that is closer to the target and has heavier tails"
+    ),
+    Status.TOO_FEW_DRAWS: "too few draws for an error bar; raise n",
+    Status.PARTIAL_COVER: "the proposal covers only a part of the target; widen its support",
+    Status.POOR_PROPOSAL: "no proposal fitted the posterior",
+    Status.MISSED_SUPPORT: "the target has mass outside the proposal's support",
+    Status.NO_MODE: "no mode was found",
+    Status.NO_GRADIENT: "the gradient cannot be made right",
+    Status.NOT_FINITE: "the function is NaN or infinite at a point that counts",
+    Status.INVALID_PARAMETER: "a parameter is outside its range",
+}
+
+
+def flag(condition: jax.Array | bool, status: Status) -> jax.Array:
+    """Return ``status`` where the condition holds, and OK elsewhere."""
+    return jnp.where(condition, jnp.int32(status), jnp.int32(Status.OK))
+
+
+def gravest(*statuses: jax.Array) -> jax.Array:
+    """Return the largest code in any of the arrays."""
+    worst = jnp.int32(Status.OK)
+    for status in statuses:
+        worst = jnp.maximum(worst, jnp.max(status, initial=0))
+    return worst
