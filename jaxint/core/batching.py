@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 
-from jaxint.core.arrays import PyTree, is_traced
+from jaxint.core.arrays import PyTree
 
 
 def block_budget(platform: str | None = None) -> int:
@@ -18,6 +18,16 @@ def block_budget(platform: str | None = None) -> int:
     A CPU wants it to fit its cache; an accelerator wants enough work to hide each launch.
     """
     return 2**18 if (platform or jax.default_backend()) == "cpu" else 2**26
+
+
+def map_points(function: Callable[..., PyTree], footprint: int, *arrays: PyTree) -> PyTree:
+    """Map over leading axes, as many points at a time as the budget allows."""
+    count = len(jax.tree.leaves(arrays)[0])
+    size = max(1, block_budget() // footprint)
+    if size >= count:
+        return jax.vmap(function)(*arrays)
+    size = max(divisor for divisor in range(1, size + 1) if count % divisor == 0)
+    return lax.map(lambda items: function(*items), arrays, batch_size=size)
 
 
 def in_chunks(function: Callable[..., PyTree], footprint: int) -> Callable[..., PyTree]:
@@ -63,24 +73,3 @@ def any_lane(condition: jax.Array) -> jax.Array:
 @any_lane.def_vmap
 def _any_lane_rule(lanes: int, batched: Any, condition: jax.Array) -> tuple[jax.Array, bool]:
     return any_lane(jnp.any(condition)), False
-
-
-def when(needed: jax.Array, stage: Callable[..., PyTree], state: PyTree, *args: PyTree) -> PyTree:
-    """Return ``stage(state, *args)`` if it is needed, and else ``state``.
-
-    A plain call decides in Python, so it compiles only what it uses. Under ``vmap`` the stage runs
-    if any lane needs it, and the other lanes keep their state.
-    """
-    if not is_traced(needed):
-        return stage(state, *args) if needed else state
-    return _when_traced(needed, stage, state, *args)
-
-
-@jax.jit(static_argnums=1)
-def _when_traced(
-    needed: jax.Array, stage: Callable[..., PyTree], state: PyTree, *args: PyTree
-) -> PyTree:
-    def run() -> PyTree:
-        return jax.tree.map(lambda new, old: lax.select(needed, new, old), stage(state, *args), state)
-
-    return lax.cond(any_lane(needed), run, lambda: state)

@@ -5,8 +5,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
@@ -77,10 +75,3 @@ def _inspected_jvp(inspector: Inspector, order: int, primals: Any, tangents: Any
     leaves, structure = jax.tree.flatten(tangents[0])
     scaled = [t * factor.astype(t.dtype) if m else t for t, m in zip(leaves, moving, strict=True)]
     return inspected(inspector, order + 1, args), structure.unflatten(scaled)
-
-
-def zero_tangent(primal: jax.Array) -> Any:
-    """Return the tangent of an array that does not move."""
-    if jnp.issubdtype(primal.dtype, jnp.inexact):
-        return jnp.zeros_like(primal)
-    return np.zeros(primal.shape, jax.dtypes.float0)

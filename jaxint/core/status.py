@@ -9,7 +9,7 @@ import jax.numpy as jnp
 class Status(IntEnum):
     """Why a result can or cannot be trusted. Larger codes are graver.
 
-    Codes below ``FIRST_FAILURE`` keep the value and its gradient, and set the error to infinity.
+    Codes below 32 keep the value and its gradient, and set the error to infinity.
     The others mean that there is no answer: they raise, or with ``throw=False`` give NaN.
     """
 
@@ -31,8 +31,6 @@ class Status(IntEnum):
         """The cause in words, with the remedy where the result is still returned."""
         return _REASONS[self]
 
-
-FIRST_FAILURE = 32
 
 _REASONS = {
     Status.OK: "ok",

@@ -103,6 +103,20 @@ class Distribution:
         """Name and return the parameters that move a draw by steps: no pathwise gradient."""
         return []
 
+    @property
+    def may_repeat(self) -> bool:
+        """Whether draws may be discrete, so that a whole sample can miss a value that matters."""
+        return bool(self.stepped_parameters())
+
+    def to_show(self, x: PyTree) -> PyTree:
+        """Return a draw as an error message should show it."""
+
+        def plain(leaf: jax.Array) -> jax.Array:
+            is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+            return jax.random.key_data(leaf) if is_key else leaf
+
+        return jax.tree.map(plain, x)
+
     def broken_requirements(self) -> dict[str, jax.Array]:
         """Return, for each rule on the parameters, whether it is broken."""
         broken: dict[str, jax.Array] = {}

@@ -76,6 +76,10 @@ class Joint(Distribution):
         terms = [part.log_prob(draw) for part, draw in zip(self.parts, draws, strict=True)]
         return functools.reduce(jnp.add, terms)
 
+    @property
+    def may_repeat(self) -> bool:
+        return any(part.may_repeat for part in self.parts)
+
     def prepared(self, draws: int) -> Distribution:
         return Joint([part.prepared(draws) for part in self.parts], self.structure)
 
@@ -119,6 +123,10 @@ class Foreign(Distribution):
     @property
     def support(self) -> PyTree:
         return self.bounds
+
+    @property
+    def may_repeat(self) -> bool:
+        return True
 
     def transform(self, tails: jax.Array, key: jax.Array | None) -> PyTree:
         if not self.uniforms:

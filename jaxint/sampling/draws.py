@@ -1,0 +1,98 @@
+"""The points themselves, for when they are asked for."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxint.core.arrays import PyTree
+from jaxint.core.bits import as_key
+from jaxint.core.block_sum import block_width
+from jaxint.core.derivatives import inspected
+from jaxint.core.failure import Verdict, settle
+from jaxint.core.status import Status, flag, gravest
+from jaxint.distributions.base import Distribution
+from jaxint.distributions.joint import as_distribution
+from jaxint.sampling import points as layout
+from jaxint.sampling.faults import explain_parameters
+from jaxint.sampling.jumps import inspect_steps
+from jaxint.sampling.points import Plan, Points
+from jaxint.sampling.problem import Problem
+from jaxint.sampling.stream import block_footprint
+
+MAX_KEPT = 2**31
+
+
+def sample(key: jax.Array, dist: Any, n: int, *, method: str = "auto", throw: bool = True) -> PyTree:
+    """Return the first ``n`` points that ``monte_carlo`` would use, stacked on a leading axis.
+
+    From ``n = 1024`` on they are scrambled Sobol' points by default. Each follows ``dist``, but
+    they are not independent; pass ``method="iid"`` if they must be.
+
+    Examples:
+        >>> import jax, jaxint
+        >>> x = jaxint.sample(jax.random.key(0), jaxint.Normal([0.0, 5.0], 1.0), 4096)
+        >>> print(x.shape, f"{x[:, 1].mean():.2f}")
+        (4096, 2) 5.00
+    """
+    dist = as_distribution(dist)
+    plan = layout.plan(n, method, dist.dimension)
+    check_room(plan, dist.dimension)
+    draws, suspect = _sample(as_key(key), dist, plan, int(n), throw)
+    return settle(draws, suspect, _examine, (dist,), throw)
+
+
+def check_room(plan: Plan, dimension: int) -> None:
+    """Refuse to hold more numbers than an array can index."""
+    if plan.draws * max(dimension, 1) > MAX_KEPT:
+        raise ValueError(
+            f"jaxint: {plan.draws:,} draws of dimension {dimension:,} are past the limit of 2**31 "
+            "numbers held at once. Keep fewer; the estimators need none kept."
+        )
+
+
+@jax.jit(static_argnums=(3, 4))
+def _sample(key: jax.Array, dist: Distribution, plan: Plan, n: int, throw: bool) -> Any:
+    def inspector(dist: Distribution, moving: list[bool], order: int) -> jax.Array:
+        return inspect_steps("sample", throw, dist, moving)
+
+    ready = inspected(inspector, 1, dist).prepared(n)
+    points = Points.of(key, plan, dist.dimension)
+    return _collect(ready.transform, points, dist.dimension, n), _examine(dist).status != 0
+
+
+def _examine(dist: Distribution) -> Verdict:
+    broken = dist.broken_requirements()
+    status = gravest(*(flag(is_broken, Status.INVALID_PARAMETER) for is_broken in broken.values()))
+    return Verdict(status, broken, "sample", explain_parameters)
+
+
+@jax.jit
+def weighted_draws(key: jax.Array, problem: Problem, plan: Plan) -> tuple[PyTree, jax.Array]:
+    """Return a run's draws and their log weights, which are -inf where a draw does not count."""
+    problem = problem.prepared(plan.draws)
+
+    def weigh(tails: jax.Array, key: jax.Array) -> tuple[PyTree, jax.Array]:
+        x, log_proposal = problem.dist.transform_with_log_prob(tails, key)
+        return x, problem.screen(problem.terms_at(x, log_proposal))[0].log_weight
+
+    points = Points.of(key, plan, problem.dist.dimension)
+    return _collect(weigh, points, problem.footprint(), plan.draws)
+
+
+def _collect(function: Callable[..., PyTree], points: Points, footprint: int, n: int) -> PyTree:
+    """Stack ``function(tails, key)`` over the first ``n`` points, taking the replicates in turn."""
+    plan = points.plan
+    width = block_width(plan.length, block_footprint(footprint, plan.replicates))
+    over_index = partial(jax.vmap, in_axes=(2, 1))
+
+    def block(start: jax.Array) -> PyTree:
+        return over_index(jax.vmap(function, (1, 0)))(*points.block(start, width))
+
+    starts = jnp.arange(0, -(-n // plan.replicates), width, dtype=np.uint32)
+    size = len(starts) * width * plan.replicates
+    return jax.tree.map(lambda x: x.reshape(size, *x.shape[3:])[:n], lax.map(block, starts))

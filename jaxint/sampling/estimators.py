@@ -1,0 +1,134 @@
+"""``monte_carlo`` and ``importance``."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from jaxint.core.arrays import choice
+from jaxint.core.bits import as_key
+from jaxint.core.closure import Closure, trace, trace_log_density
+from jaxint.core.estimate import Estimate
+from jaxint.distributions.joint import as_distribution, draw_shape
+from jaxint.sampling.draws import check_room, weighted_draws
+from jaxint.sampling.driver import WeightedEstimate, estimate
+from jaxint.sampling.points import plan
+from jaxint.sampling.problem import Problem
+
+
+def monte_carlo(
+    key: jax.Array,
+    f: Callable[..., Any],
+    dist: Any,
+    n: int,
+    *,
+    args: tuple[Any, ...] = (),
+    method: str = "auto",
+    gradient: str = "auto",
+    log: bool = False,
+    throw: bool = True,
+) -> Estimate:
+    r"""Estimate the mean of ``f(x, *args)`` under ``dist``.
+
+    .. math:: E[f(X)] \approx \frac{1}{n} \sum_{i=1}^{n} f(X_i)
+
+    ``error`` is one standard error. If the sample cannot support one, as with a heavy tail or a
+    rare event, it is infinite and the result is not ``ok``.
+
+    Args:
+        key: A PRNG key of either kind.
+        f: A function of one draw. It may return a number, a bool, an array or a pytree.
+        dist: A distribution, a pytree of them, or a function ``sampler(key)``.
+        n: The number of draws. Sobol' sampling rounds it up by under 7%.
+        args: Further arguments of ``f``.
+        method: ``"sobol"``, ``"iid"``, or ``"auto"``: Sobol' from 1,024 draws on, if ``dist`` has
+            a quantile function.
+        gradient: ``"auto"`` gives the pathwise derivative where that is right, and else fails.
+            ``"pathwise"`` gives it unchecked.
+        log: Whether ``f`` returns logs, and the log of the mean is wanted.
+        throw: If False, a failure gives NaN and a ``status`` and does not raise.
+
+    Examples:
+        >>> import jax, jaxint
+        >>> est = jaxint.monte_carlo(jax.random.key(0), lambda x: x**2, jaxint.Normal(0, 2), 10**5)
+        >>> print(f"{est.value:.2f}", est.error < 0.01)
+        4.00 True
+    """
+    key, dist = as_key(key), as_distribution(dist)
+    integrand = _integrand(f, dist, args, log)
+    problem = Problem(dist, integrand, None, "monte_carlo", False, log, _is_checked(gradient))
+    return estimate(key, problem, plan(n, method, dist.dimension), throw)
+
+
+def importance(
+    key: jax.Array,
+    f: Callable[..., Any] | None,
+    target: Any,
+    proposal: Any,
+    n: int,
+    *,
+    args: tuple[Any, ...] = (),
+    normalized: bool | None = None,
+    keep: bool = False,
+    method: str = "auto",
+    gradient: str = "auto",
+    log: bool = False,
+    throw: bool = True,
+) -> WeightedEstimate:
+    r"""Estimate the mean of ``f`` under ``target`` from draws of ``proposal``.
+
+    With weights :math:`w_i = p(X_i) / q(X_i)`, a normalised target gives the unbiased
+    :math:`\frac{1}{n} \sum w_i f(X_i)`, and any other gives :math:`\sum w_i f(X_i) / \sum w_i`.
+    The result also has ``log_normalizer``, ``ess`` and ``pareto_k``. Collapsed weights make the
+    error infinite, and mass of the target outside the proposal's support raises.
+
+    Args:
+        key: A PRNG key of either kind.
+        f: A function of one draw, or None for the normaliser alone.
+        target: A distribution, or a function ``target(x, *args)`` that returns a log density.
+        proposal: A distribution with a density.
+        n: The number of draws.
+        args: Further arguments of ``f`` and of ``target``.
+        normalized: Whether the target has mass one. By default a distribution has, and a function
+            need not.
+        keep: Whether to return the draws and their log weights.
+        method, gradient, log, throw: As for ``monte_carlo``.
+
+    Examples:
+        >>> import jax, jaxint
+        >>> target, proposal = jaxint.Normal(0, 1), jaxint.Normal(6, 1)
+        >>> est = jaxint.importance(jax.random.key(0), lambda x: x > 6, target, proposal, 2**16)
+        >>> print(f"{est.value:.1e}")
+        9.9e-10
+    """
+    key, proposal = as_key(key), as_distribution(proposal, "proposal")
+    choice(normalized, "normalized", (None, True, False))
+    is_function = callable(target) and not hasattr(target, "log_prob")
+    if is_function:
+        target = trace_log_density(target, draw_shape(proposal), args, "target")
+    else:
+        target = as_distribution(target, "target")
+    integrand = None if f is None else _integrand(f, proposal, args, log)
+    self_normalized = is_function if normalized is None else not normalized
+    checked = _is_checked(gradient)
+    problem = Problem(proposal, integrand, target, "importance", self_normalized, log, checked)
+    layout = plan(n, method, proposal.dimension)
+    if not keep:
+        return estimate(key, problem, layout, throw)
+    check_room(layout, proposal.dimension)
+    result = estimate(key, problem, layout, throw)
+    points, log_weights = weighted_draws(key, problem, layout)
+    return replace(result, points=points, log_weights=log_weights)
+
+
+def _integrand(f: Callable[..., Any], dist: Any, args: tuple[Any, ...], log: bool) -> Closure:
+    closure = trace(f, draw_shape(dist), args, "f")
+    if log and any(leaf.dtype.kind == "c" for leaf in jax.tree.leaves(closure.output)):
+        raise TypeError("jaxint: with log=True, f must return real logs, but it is complex.")
+    return closure
+
+
+def _is_checked(gradient: str) -> bool:
+    choice(gradient, "gradient", ("auto", "pathwise"))
+    return gradient == "auto"

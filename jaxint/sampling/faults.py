@@ -1,0 +1,116 @@
+"""Deciding whether a suspect run has no answer, and saying why."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxint.core.arrays import PyTree
+from jaxint.core.batching import map_points
+from jaxint.core.failure import Verdict, show
+from jaxint.core.status import Status, flag, gravest
+from jaxint.sampling.points import Plan, Points
+from jaxint.sampling.problem import Problem
+from jaxint.sampling.stream import NOWHERE
+
+_STEPS = 128
+_DIED = np.log(1e-9)
+
+
+class Findings(NamedTuple):
+    """What a run noticed."""
+
+    first_faulty: jax.Array
+    missed: tuple[jax.Array, PyTree] | None  # whether mass outside the support matters, and where
+
+
+def is_suspect(problem: Problem, findings: Findings) -> jax.Array:
+    """Say whether the run needs examining."""
+    signs = [jnp.any(findings.first_faulty != NOWHERE), *problem.broken_requirements().values()]
+    return jnp.any(jnp.stack(signs + ([findings.missed[0]] if findings.missed else [])))
+
+
+@jax.jit
+def examine(key: jax.Array, problem: Problem, plan: Plan, findings: Findings) -> Verdict:
+    """Judge the first faulty point of each replicate, the parameters and the support."""
+    broken = problem.broken_requirements()
+    problem = problem.prepared(plan.draws)
+    found = findings.first_faulty != NOWHERE
+    block = Points.of(key, plan, problem.dist.dimension).at(findings.first_faulty[:, None] * found[:, None])
+    tails, keys = block.tails[..., 0].T, block.keys[:, 0]
+    died, log_weights = _has_died_away(problem, tails, keys)
+    counts = found & ~died
+    worst = jnp.argmax(counts)
+    status = gravest(
+        flag(counts, Status.NOT_FINITE),
+        flag(findings.missed[0] if findings.missed else False, Status.MISSED_SUPPORT),
+        *(flag(is_broken, Status.INVALID_PARAMETER) for is_broken in broken.values()),
+    )
+    facts = {
+        "broken": broken,
+        "point": problem.dist.to_show(problem.dist.transform(tails[worst], keys[worst])),
+        "log_weight": log_weights[worst],
+        "outside": problem.dist.to_show(findings.missed[1]) if findings.missed else None,
+    }
+    return Verdict(status, facts, problem.caller, explain)
+
+
+def _has_died_away(problem: Problem, tails: jax.Array, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Walk from the median out to each point, and see if the terms fade before they break.
+
+    Such a point does not count: ``exp(-x) / (1 + exp(-x))**2`` is NaN at -1000. Also returns the
+    points' log weights.
+    """
+    count = len(tails)
+
+    def sizes(index: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        point, step = jnp.divmod(index, _STEPS)
+        end = tails[point]
+        along = jnp.copysign(0.5 * (2 * jnp.abs(end)) ** (step / (_STEPS - 1)), end)
+        terms = problem.terms(jnp.where(step == _STEPS - 1, end, along), keys[point])
+        log_weight = jnp.zeros((), end.dtype) if terms.log_weight is None else terms.log_weight
+        logs = [y if problem.log else jnp.log(jnp.abs(y)) for y in jax.tree.leaves(terms.values)]
+        logs = [y.ravel() + log_weight for y in logs]
+        logs += [] if terms.log_weight is None else [log_weight[None]]
+        return jnp.concatenate(logs), problem.screen(terms)[2], log_weight
+
+    walked = map_points(sizes, problem.footprint(), jnp.arange(count * _STEPS))
+    logs, faulty, log_weights = (x.reshape(count, _STEPS, *x.shape[1:]) for x in walked)
+    seen = (jnp.cumsum(faulty, 1) == 0)[..., None] & (logs > -jnp.inf)
+    steps = jnp.arange(_STEPS)[None, :, None]
+    last = jnp.take_along_axis(logs, jnp.where(seen, steps, 0).max(1, keepdims=True), 1)[:, 0]
+    faded = last < jnp.where(seen, logs, -jnp.inf).max(1) + _DIED
+    ever = seen.any(1)
+    return ever.any(1) & (faded | ~ever).all(1), log_weights[:, -1]
+
+
+def explain_parameters(status: Status, broken: dict[str, Any]) -> str:
+    """Name the rules that traced parameters break."""
+    rules = "; ".join(rule for rule, is_broken in broken.items() if is_broken)
+    return (
+        f"got an invalid parameter: {rules}. If an optimiser moves it, optimise its log or another "
+        "unconstrained form."
+    )
+
+
+def explain(status: Status, facts: dict[str, Any]) -> str:
+    """Say what went wrong in a sampling run."""
+    if status == Status.INVALID_PARAMETER:
+        return explain_parameters(status, facts["broken"])
+    if status == Status.MISSED_SUPPORT:
+        return (
+            f"found mass of the target outside the proposal's support, as at "
+            f"{show(facts['outside'])}, so the estimate would be biased. Use a proposal that "
+            "covers the target, or make the log density -inf where it does not apply."
+        )
+    if not facts["log_weight"] < np.inf:
+        return (
+            f"got {facts['log_weight']} from the log density at {show(facts['point'])}. Keep the "
+            "draws to where it is defined, by the support or the proposal, or make it return -inf "
+            "where it does not apply."
+        )
+    return (
+        f"got nan or inf from f at {show(facts['point'])}. Draw only from where f is defined, or "
+        "make f return 0 where it does not apply. If f overflows, return its log and pass log=True."
+    )

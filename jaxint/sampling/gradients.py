@@ -1,0 +1,73 @@
+"""Pathwise derivatives of a sampled answer, by replaying its points."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxint.core.batching import any_lane
+from jaxint.core.block_sum import block_sum
+from jaxint.core.derivatives import inspected, with_derivatives
+from jaxint.sampling.jumps import inspect_run
+from jaxint.sampling.points import Block, Plan, Points, over_block
+from jaxint.sampling.problem import Answer, Problem
+from jaxint.sampling.stream import NOWHERE, block_footprint
+
+
+class Run(NamedTuple):
+    """All that it takes to replay a run. Only ``problem`` carries derivatives."""
+
+    problem: Problem
+    key: jax.Array
+    plan: Plan
+    answer: Answer
+    scale: Answer
+    first_counted: jax.Array
+    has_dropped: jax.Array  # whether any point did not count
+
+
+def differentiable(run: Run, throw: bool) -> Answer:
+    """Return the run's answer, with its derivatives in the problem's parameters."""
+    still = jax.tree.map(jnp.zeros_like, run.answer)
+    change = with_derivatives(still, partial(_mean_influence, throw), run)
+    return run.problem.moved(run.answer, change)
+
+
+def _mean_influence(throw: bool, run: Run) -> Answer:
+    if run.problem.checks_gradient:
+        run = inspected(partial(inspect_run, throw), 1, run)
+    problem, plan = run.problem.prepared(run.plan.draws), run.plan
+    points = Points.of(run.key, plan, problem.dist.dimension)
+    replicate = jnp.argmin(run.first_counted)
+    counted = points.at(jnp.where(run.first_counted == NOWHERE, 0, run.first_counted)[:, None])
+    stand_in = Block(counted.tails[:, replicate], counted.keys[replicate])
+    args = problem, points, run.answer, stand_in, run.has_dropped
+    footprint = block_footprint(problem.footprint(), plan.replicates)
+    return block_sum(_block_influence, args, run.answer, plan.length, footprint)
+
+
+def _block_influence(args: Any, start: Any, width: int) -> Answer:
+    problem, points, answer, stand_in, has_dropped = args
+    block, inside = points.block(start, width), points.inside(start, width)
+    frozen = lax.stop_gradient(problem)
+
+    def counts(tails: jax.Array, key: jax.Array) -> jax.Array:
+        return frozen.screen(frozen.terms(tails, key))[1]
+
+    # A NaN at a point that does not count would still reach the gradient, as zero times NaN.
+    everywhere = jnp.ones(block.keys.shape, bool)
+    used = lax.cond(any_lane(has_dropped), lambda: over_block(counts, block), lambda: everywhere)
+    used &= everywhere if inside is None else inside
+    safe = Block(
+        jnp.where(used[None], block.tails, stand_in.tails[..., None]),
+        jnp.where(used, block.keys, stand_in.keys[None]),
+    )
+
+    def influence(tails: jax.Array, key: jax.Array, used: jax.Array) -> Answer:
+        own = problem.influence(problem.terms(tails, key), answer)
+        return jax.tree.map(lambda leaf: jnp.where(used, leaf, 0), own)
+
+    shares = over_block(influence, safe, used)
+    return jax.tree.map(lambda leaf: leaf.sum((-2, -1)) / float(points.plan.draws), shares)

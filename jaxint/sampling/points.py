@@ -1,0 +1,154 @@
+"""Where to evaluate: iid or scrambled Sobol' points, in independent replicates.
+
+A point depends on its key, replicate, index and coordinate alone, never on the block it is computed
+in. Blocks are laid out (coordinate, replicate, index).
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxint.core.arrays import choice, count
+from jaxint.core.bits import signed_tails
+from jaxint.core.splitmix import Word, seed_of, splitmix
+from jaxint.sampling import sobol
+
+REPLICATES = 16
+MAX_DRAWS = 2**44
+SOBOL_FROM = 1024
+_MAX_LENGTH = 2**31
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Plan:
+    """How many points to take, and of which kind."""
+
+    is_sobol: bool
+    draws: int
+    replicates: int
+
+    @property
+    def length(self) -> int:
+        """The number of points in the longest replicate."""
+        return -(-self.draws // self.replicates)
+
+    @property
+    def counts(self) -> np.ndarray:
+        """The number of points in each replicate."""
+        each, extra = divmod(self.draws, self.replicates)
+        return (each + (np.arange(self.replicates) < extra)).astype(np.uint32)
+
+    @property
+    def dof(self) -> int:
+        """The degrees of freedom of a standard error."""
+        return (self.replicates if self.is_sobol else self.draws) - 1
+
+    def __str__(self) -> str:
+        kind = "Sobol'" if self.is_sobol else "iid"
+        return f"{kind}, {self.draws:,} points"
+
+
+def plan(n: Any, method: str, dimension: int) -> Plan:
+    """Check ``n`` and ``method``, and split the points into replicates."""
+    n = count(n, "n")
+    choice(method, "method", ("auto", "sobol", "iid"))
+    if n > MAX_DRAWS:
+        raise ValueError(f"jaxint: n is {n:,}, past the limit of 2**44. Use fewer draws.")
+    possible = 0 < dimension <= sobol.MAX_DIMENSION
+    if method == "sobol" and not possible:
+        raise ValueError(
+            f"jaxint: Sobol' points need a distribution with 1 to {sobol.MAX_DIMENSION:,} "
+            f"quantile dimensions, but this one has {dimension:,}. Use method='iid'."
+        )
+    if method == "sobol" or (method == "auto" and possible and n >= SOBOL_FROM):
+        # Only nets of 2**k points are balanced, so n sets their number: 16 to 32.
+        length = min(1 << max(n // REPLICATES, 1).bit_length() - 1, _MAX_LENGTH)
+        replicates = -(-n // length)
+        return Plan(True, replicates * length, replicates)
+    return Plan(False, n, max(min(n, REPLICATES), -(-n // _MAX_LENGTH)))
+
+
+class Block(NamedTuple):
+    """Signed tails (coordinate, replicate, index), and a key for each (replicate, index)."""
+
+    tails: jax.Array
+    keys: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Points:
+    """The seeds from which any point can be computed."""
+
+    plan: Plan
+    seeds: Word  # (coordinate, replicate)
+    key_seeds: Word  # (replicate,)
+    scrambled: jax.Array | None
+
+    @classmethod
+    def of(cls, key: jax.Array, plan: Plan, dimension: int, purpose: int = 0) -> "Points":
+        """Seed the points. Each ``purpose`` gives an independent set from the same key."""
+        root = splitmix(seed_of(key), purpose)
+        high, low = splitmix(root, lax.iota(np.uint32, plan.replicates))
+        seeds = splitmix((high[None], low[None]), 1 + lax.iota(np.uint32, dimension)[:, None])
+        bits = max(plan.length.bit_length() - 1, 1)
+        scrambled = sobol.scrambled_directions(seeds, bits) if plan.is_sobol else None
+        # XLA would otherwise repeat the hashing above for every point.
+        seeds, key_seeds = lax.optimization_barrier((seeds, splitmix((high, low), 0)))
+        return cls(plan, seeds, key_seeds, scrambled)
+
+    def block(self, start: Any, width: int) -> Block:
+        """Return ``width`` points of each replicate; ``start`` is a multiple of ``width``."""
+        index = indices(start, width)
+        if self.scrambled is None:
+            return self.at(index)
+        return self._finish(index, sobol.words_from(self.scrambled, start, width))
+
+    def at(self, index: jax.Array) -> Block:
+        """Return the points at a (replicate or 1, k) array of indices."""
+        words = None if self.scrambled is None else sobol.words_at(self.scrambled, index)
+        return self._finish(index, words)
+
+    def spare(self, count: int) -> tuple[jax.Array, jax.Array]:
+        """Return (point, coordinate) tails and keys of iid points that the estimate never uses."""
+        seed = self.key_seeds[0][0], self.key_seeds[1][0]
+        columns = len(self.seeds[0]) + 1
+        counters = np.uint32(_MAX_LENGTH) + lax.iota(np.uint32, count * columns)
+        high, low = splitmix(seed, counters.reshape(count, columns))
+        return signed_tails(high[:, 1:], low[:, 1:]), _keys((high[:, 0], low[:, 0]))
+
+    def inside(self, start: Any, width: int) -> jax.Array | None:
+        """Say which points of a block are among the plan's, or None if all of every block are."""
+        if self.plan.draws % (self.plan.replicates * width) == 0:
+            return None
+        return indices(start, width) < self.plan.counts[:, None]
+
+    def _finish(self, index: jax.Array, words: jax.Array | None) -> Block:
+        seeds = self.seeds[0][..., None], self.seeds[1][..., None]
+        if words is None:
+            high, low = splitmix(seeds, index[None])
+        else:
+            shift, low = lax.optimization_barrier(splitmix(seeds, 0))
+            high = words ^ shift
+        key_seeds = self.key_seeds[0][:, None], self.key_seeds[1][:, None]
+        return Block(signed_tails(high, low), _keys(splitmix(key_seeds, index)))
+
+
+def _keys(words: Word) -> jax.Array:
+    return jax.random.wrap_key_data(jnp.stack(words, -1), impl="threefry2x32")
+
+
+def indices(start: Any, width: int) -> jax.Array:
+    """Return the (1, width) indices of a block."""
+    return (start + lax.iota(np.uint32, width))[None]
+
+
+def over_block(function: Any, block: Block, *extras: jax.Array) -> Any:
+    """Apply ``function(tails, key, *extras)`` to each point; results end in (replicate, index)."""
+    axes = (1, 0) + (0,) * len(extras)
+    return jax.vmap(jax.vmap(function, axes, -1), axes, -2)(*block, *extras)

@@ -1,0 +1,159 @@
+"""What every sampling estimator averages, for one point."""
+
+import functools
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxint.core.arrays import PyTree, working_dtype
+from jaxint.core.structure import footprint_of
+from jaxint.distributions.base import Distribution
+
+
+class Terms(NamedTuple):
+    """The log weight and the value at a point; either may be None."""
+
+    log_weight: Any
+    values: PyTree
+
+
+class Answer(NamedTuple):
+    """The log of the mean weight, and the mean; either may be None."""
+
+    log_normalizer: Any
+    value: PyTree
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Problem:
+    """The mean of ``f`` under ``dist``, or under ``target`` with ``dist`` as the proposal.
+
+    ``f`` and ``target`` are pytrees. ``target`` is a distribution or a log density. With ``log``,
+    ``f`` returns logs and the log of the mean is wanted.
+    """
+
+    dist: Distribution
+    f: Any
+    target: Any
+    caller: str = field(metadata={"static": True})
+    self_normalized: bool = field(default=False, metadata={"static": True})
+    log: bool = field(default=False, metadata={"static": True})
+    checks_gradient: bool = field(default=True, metadata={"static": True})
+
+    def prepared(self, draws: int) -> "Problem":
+        """Do the set-up that pays off over this many draws."""
+        target = self.target
+        if isinstance(target, Distribution):
+            target = target.prepared(1)
+        return replace(self, dist=self.dist.prepared(draws), target=target)
+
+    def broken_requirements(self) -> dict[str, jax.Array]:
+        """Return, for each rule on the distributions' parameters, whether it is broken."""
+        broken = self.dist.broken_requirements()
+        if isinstance(self.target, Distribution):
+            rules = self.target.broken_requirements()
+            broken |= {f"the target {rule}": is_broken for rule, is_broken in rules.items()}
+        return broken
+
+    def footprint(self) -> int:
+        """Return the size of the widest array that one point needs."""
+        return footprint_of(self.terms, *self.example())
+
+    def example(self) -> tuple[jax.Array, jax.Array]:
+        """Return the tails and key of some point, for tracing."""
+        tails = jnp.full(self.dist.dimension, 0.25, working_dtype())
+        return tails, jax.random.wrap_key_data(jnp.zeros(2, jnp.uint32), impl="threefry2x32")
+
+    def terms(self, tails: jax.Array, key: jax.Array) -> Terms:
+        """Draw a point and evaluate there."""
+        if self.target is None:
+            return Terms(None, self.f(self.dist.transform(tails, key)))
+        return self.terms_at(*self.dist.transform_with_log_prob(tails, key))
+
+    def terms_at(self, x: PyTree, log_proposal: jax.Array) -> Terms:
+        """Evaluate at a point that was drawn with the given log density."""
+        log_target = self.target.log_prob if isinstance(self.target, Distribution) else self.target
+        return Terms(log_target(x) - log_proposal, None if self.f is None else self.f(x))
+
+    def screen(self, terms: Terms) -> tuple[Terms, jax.Array, jax.Array]:
+        """Return terms that are safe to add, whether the point counts, and whether it is faulty.
+
+        A point of zero weight does not count, whatever ``f`` is there. A faulty one is given zero
+        weight for now; ``faults.py`` decides afterwards whether that was right.
+        """
+
+        def usable(leaf: jax.Array, is_log: bool) -> jax.Array:
+            return jnp.all(leaf < jnp.inf if is_log else jnp.isfinite(leaf))
+
+        checks = [usable(leaf, self.log) for leaf in jax.tree.leaves(terms.values)]
+        weightless = jnp.bool_(False)
+        if terms.log_weight is not None:
+            checks.append(usable(terms.log_weight, True))
+            weightless = terms.log_weight == -jnp.inf
+        counts = functools.reduce(jnp.logical_and, checks, ~weightless)
+        return self.silenced(terms, counts), counts, ~(counts | weightless)
+
+    def silenced(self, terms: Terms, counts: jax.Array) -> Terms:
+        """Make the point add nothing unless it counts."""
+        nothing = -jnp.inf if self.log else 0
+        return Terms(
+            jax.tree.map(lambda leaf: jnp.where(counts, leaf, -jnp.inf), terms.log_weight),
+            jax.tree.map(lambda leaf: jnp.where(counts, leaf, nothing), terms.values),
+        )
+
+    def summands(self, terms: Terms) -> PyTree:
+        """Return the values, with their weights unless those divide out in a ratio."""
+        if terms.log_weight is None or self.is_ratio:
+            return terms.values
+        if self.log:
+            return jax.tree.map(lambda leaf: leaf + terms.log_weight, terms.values)
+        return jax.tree.map(lambda leaf: leaf * jnp.exp(terms.log_weight), terms.values)
+
+    @property
+    def is_ratio(self) -> bool:
+        """Whether the values are averaged with weights that sum to one."""
+        return self.self_normalized and not self.log
+
+    def influence(self, terms: Terms, about: Answer) -> Answer:
+        """Return a point's share in the sums behind an answer; ``moved`` turns sums into answers.
+
+        Logs' shares are relative, so they average one and cannot overflow.
+        """
+
+        def relative(log_term: jax.Array, log_mean: jax.Array) -> jax.Array:
+            return jnp.exp(log_term - jnp.where(log_mean > -jnp.inf, log_mean, 0))
+
+        weight = jax.tree.map(relative, terms.log_weight, about.log_normalizer)
+        shares = self.summands(terms)
+        if self.is_ratio:
+            shares = jax.tree.map(lambda y, mean: weight * (y - mean), shares, about.value)
+        elif self.log:
+            offset = about.log_normalizer if self.self_normalized else 0
+            shares = jax.tree.map(lambda y, mean: relative(y, mean + offset), shares, about.value)
+        return Answer(weight, shares)
+
+    def mean_influence(self, answer: Answer) -> Answer:
+        """Return what the influences about an answer average to."""
+        usual = jnp.ones_like if self.log else jnp.zeros_like if self.is_ratio else jnp.asarray
+        return Answer(
+            jax.tree.map(jnp.ones_like, answer.log_normalizer), jax.tree.map(usual, answer.value)
+        )
+
+    def moved(self, answer: Answer, change: Answer) -> Answer:
+        """Return the answer after the mean influence has changed by this much."""
+        growth = change.log_normalizer if self.self_normalized else 0.0
+
+        def move(value: jax.Array, step: jax.Array) -> jax.Array:
+            if self.log:
+                return value + jnp.log1p(step) - jnp.log1p(growth)
+            return value + step / (1 + growth)
+
+        return Answer(
+            jax.tree.map(
+                lambda z, step: z + jnp.log1p(step), answer.log_normalizer, change.log_normalizer
+            ),
+            jax.tree.map(move, answer.value, change.value),
+        )
