@@ -110,7 +110,9 @@ class LogitBeta(NamedTuple):
         )
         curved = jnp.where(distance < straight, distance, straight)
         excess = q * exp_remainder(-p * curved) + p * exp_remainder(q * curved)
-        return total * (jnp.log1p(excess) + q * (distance - curved))
+        # Not distance - curved, whose two cotangents would swamp the rest when the total is large.
+        beyond = jnp.where(distance < straight, 0, distance - straight)
+        return total * (jnp.log1p(excess) + q * beyond)
 
     def slope(self, d: jax.Array) -> jax.Array:
         p, q = self._shares(d)

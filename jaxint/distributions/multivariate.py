@@ -111,6 +111,8 @@ class MultivariateNormal(Distribution):
                 f"shape {matrix.shape}. Give them shapes (d,) and (d, d), after any leading axes "
                 "that broadcast."
             )
+        if is_traced(mean) and not is_traced(matrix):
+            MultivariateNormal(np.zeros(mean.shape[-1]), **{name: matrix})  # checks the matrix now
         self._store(**{"mean": mean, "cov": None, "scale_tril": None, name: matrix})
 
     def __repr__(self) -> str:

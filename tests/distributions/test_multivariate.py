@@ -82,6 +82,8 @@ def test_derivatives_at_repeated_eigenvalues_with_a_singular_lane_alongside():
 def test_invalid_matrices_are_refused_and_flagged_when_traced(spread, words):
     with pytest.raises(ValueError, match=f"jaxint: .*{words}"):
         MultivariateNormal([0, 0], **spread)
+    with pytest.raises(ValueError, match=f"jaxint: .*{words}"):
+        jax.jit(lambda mean: MultivariateNormal(mean, **spread))(np.zeros(2))
 
     @jax.jit
     def holds(spread):

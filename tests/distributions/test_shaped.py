@@ -84,7 +84,7 @@ def differences(function, theta, step):
     [
         (Gamma, stats.gamma, [[0.2, 1, 3, 200]], 1),
         (Gamma, stats.gamma, [[0.2, 1, 3, 200]], 10**6),
-        (Beta, stats.beta, [[0.3, 2, 2, 50], [0.6, 2, 0.7, 300]], 1),
+        (Beta, stats.beta, [[0.3, 2, 2, 50], [0.6, 3, 1e8, 300]], 1),
     ],
     ids=["Gamma", "Gamma table", "Beta"],
 )
@@ -103,7 +103,7 @@ def test_first_and_second_derivatives_in_the_shapes(make, truth, theta, draws):
 
     np.testing.assert_allclose(first, true_gradient(theta), rtol=1e-8 if DOUBLE else 1e-4)
     true_second = differences(true_gradient, theta, 2e-3)[0]
-    np.testing.assert_allclose(second, true_second, rtol=1e-5 if DOUBLE else 2e-3, atol=1e-7)
+    np.testing.assert_allclose(second, true_second, rtol=1e-5 if DOUBLE else 2e-3)
 
 
 def test_student_derivatives_in_forward_mode():
