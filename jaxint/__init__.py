@@ -1,1 +1,17 @@
 """Integrals, expectations and Bayesian posteriors in JAX."""
+
+from jaxint.approximation.laplace import Laplace, laplace
+from jaxint.core.estimate import Estimate
+from jaxint.core.failure import IntegrationError
+from jaxint.core.status import Status
+from jaxint.distributions.base import Distribution
+from jaxint.distributions.discrete import Bernoulli, Categorical, Poisson
+from jaxint.distributions.joint import Key
+from jaxint.distributions.location_scale import Cauchy, Exponential, LogNormal, Normal, Uniform
+from jaxint.distributions.mixture import Mixture
+from jaxint.distributions.multivariate import MultivariateNormal
+from jaxint.distributions.shaped import Beta, Gamma, StudentT
+from jaxint.distributions.supports import Integers, Interval
+from jaxint.sampling.draws import sample
+from jaxint.sampling.driver import WeightedEstimate
+from jaxint.sampling.estimators import importance, monte_carlo

@@ -4,7 +4,6 @@ Each call traces the function afresh, so it cannot go stale. Calls that differ o
 the same ``Program`` object, and so reuse one compiled executable.
 """
 
-import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -18,7 +17,6 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxint.core.arrays import PyTree, is_number_list, working_dtype
 from jaxint.core.fingerprint import bind, fingerprint
-from jaxint.core.sums import SHORT_SUM, short_sum
 
 _PROGRAMS: weakref.WeakValueDictionary[Hashable, "Program"] = weakref.WeakValueDictionary()
 
@@ -63,7 +61,7 @@ class Closure:
 
         for eqn in jaxpr.eqns:
             operands = [read(eqn, position, var) for position, var in enumerate(eqn.invars)]
-            values.update(zip(eqn.outvars, _evaluate(eqn, operands), strict=True))
+            values.update(zip(eqn.outvars, bind(eqn, *operands), strict=True))
         results = [read(None, position, var) for position, var in enumerate(jaxpr.outvars)]
         return self.program.outputs.unflatten(results)
 
@@ -74,14 +72,6 @@ def _hoisted(eqn: JaxprEqn | None, position: int, literal: Literal) -> bool:
         return False
     is_exponent = eqn is not None and eqn.primitive.name == "pow" and position == 1
     return not (is_exponent and float(abs(literal.val)) in (0.5, 2.0))
-
-
-def _evaluate(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-    if eqn.primitive.name == "reduce_sum" and eqn.outvars[0].aval.dtype.kind == "f":
-        (terms,), axes = operands, tuple(eqn.params["axes"])
-        if math.prod(terms.shape[axis] for axis in axes) <= SHORT_SUM:
-            return [short_sum(terms, axes)]
-    return bind(eqn, *operands)
 
 
 def trace(

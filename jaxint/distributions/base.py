@@ -158,7 +158,7 @@ class Elementwise(Distribution):
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of one draw."""
-        return np.broadcast_shapes(*(getattr(self, name).shape for name in self.fields))
+        return np.broadcast_shapes(*(np.shape(getattr(self, name)) for name in self.fields))
 
     @property
     def dimension(self) -> int:

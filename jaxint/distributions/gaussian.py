@@ -6,6 +6,7 @@ may be a scalar library call. Drawing normals is most of the cost of a cheap int
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,14 +35,12 @@ _RATIONALS = {
 
 
 def _polynomial(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
-    """Evaluate the even and odd powers apart, which halves the chain of dependent steps."""
-    square, halves = x * x, []
-    for terms in (coefficients[::-2], coefficients[-2::-2]):
-        total = lax.full_like(x, terms[-1])
-        for coefficient in terms[-2::-1]:
-            total = total * square + coefficient
-        halves.append(total)
-    return halves[0] + x * halves[1]
+    """Evaluate by Estrin's scheme: Horner's chain of dependent steps would leave a CPU waiting."""
+    terms: list[Any] = list(coefficients[::-1])
+    while len(terms) > 1:
+        pairs = [low + high * x for low, high in zip(terms[::2], terms[1::2], strict=False)]
+        terms, x = pairs + terms[2 * len(pairs) :], x * x
+    return terms[0]
 
 
 def _log(x: jax.Array) -> jax.Array:
@@ -63,8 +62,9 @@ def normal_quantile(tails: jax.Array) -> jax.Array:
     above, below = _RATIONALS[tails.dtype]
     w = -_log(2 * jnp.abs(tails))
     s = jnp.sqrt(w + 1) - 1
-    size = jnp.where(tails == 0, jnp.inf, w * _polynomial(above, s) / _polynomial(below, s))
-    return jnp.copysign(size, -tails)
+    # XLA ends a kernel at a division, and would repeat the generator for any later use of tails.
+    size = jnp.where(tails == 0, jnp.inf, w * _polynomial(above, s))
+    return jnp.copysign(size, -tails) / _polynomial(below, s)
 
 
 @normal_quantile.defjvp

@@ -35,7 +35,7 @@ class Uniform(Elementwise):
         return Interval(self.low, self.high)
 
     def quantile(self, tails: jax.Array) -> jax.Array:
-        return _between(self.low, self.high, tails)
+        return between(self.low, self.high, tails)
 
     def log_density(self, x: jax.Array) -> jax.Array:
         outside = (x < self.low) | (x > self.high)
@@ -43,18 +43,18 @@ class Uniform(Elementwise):
 
 
 @jax.custom_jvp
-def _between(low: jax.Array, high: jax.Array, tails: jax.Array) -> jax.Array:
+def between(low: jax.Array, high: jax.Array, tails: jax.Array) -> jax.Array:
     """Step in from the nearer end, and off it if rounding lands there: f may be singular."""
     x = jnp.where(jnp.signbit(tails), high, low) + (high - low) * tails
     step = np.finfo(x.dtype).eps * 0.51
     return lax.clamp(low + step * jnp.abs(low), x, high - step * jnp.abs(high))
 
 
-@_between.defjvp
+@between.defjvp
 def _between_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     (low, high, tails), (d_low, d_high, d_tails) = primals, tangents
     u = tails + jnp.signbit(tails)
-    return _between(*primals), d_low * (1 - u) + d_high * u + d_tails * (high - low)
+    return between(*primals), d_low * (1 - u) + d_high * u + d_tails * (high - low)
 
 
 class _LocationScale(Elementwise):

@@ -12,6 +12,7 @@ from jax import lax
 from jaxint.core.arrays import PyTree
 from jaxint.core.bits import as_key
 from jaxint.core.block_sum import block_width
+from jaxint.core.compiling import compiled
 from jaxint.core.derivatives import inspected
 from jaxint.core.failure import Verdict, settle
 from jaxint.core.status import Status, flag, gravest
@@ -55,7 +56,7 @@ def check_room(plan: Plan, dimension: int) -> None:
         )
 
 
-@jax.jit(static_argnums=(3, 4))
+@compiled(3, 4)
 def _sample(key: jax.Array, dist: Distribution, plan: Plan, n: int, throw: bool) -> Any:
     def inspector(dist: Distribution, moving: list[bool], order: int) -> jax.Array:
         return inspect_steps("sample", throw, dist, moving)
@@ -71,7 +72,7 @@ def _examine(dist: Distribution) -> Verdict:
     return Verdict(status, broken, "sample", explain_parameters)
 
 
-@jax.jit
+@compiled()
 def weighted_draws(key: jax.Array, problem: Problem, plan: Plan) -> tuple[PyTree, jax.Array]:
     """Return a run's draws and their log weights, which are -inf where a draw does not count."""
     problem = problem.prepared(plan.draws)

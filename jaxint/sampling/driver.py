@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxint.core.arrays import PyTree
 from jaxint.core.batching import block_budget, in_chunks
+from jaxint.core.compiling import compiled
 from jaxint.core.estimate import Count, Estimate
 from jaxint.core.failure import settle
 from jaxint.core.status import Status, flag, gravest
@@ -61,7 +62,7 @@ def estimate(key: jax.Array, problem: Problem, plan: Plan, throw: bool) -> Any:
     return settle(result, suspect, faults.examine, (key, problem, plan, findings), throw)
 
 
-@jax.jit(static_argnums=3)
+@compiled(3)
 def _compiled_run(key: jax.Array, problem: Problem, plan: Plan, throw: bool) -> Any:
     outcome = run(key, problem, plan, throw)
     return outcome.estimate, outcome.suspect, outcome.findings

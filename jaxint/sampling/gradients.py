@@ -69,5 +69,5 @@ def _block_influence(args: Any, start: Any, width: int) -> Answer:
         own = problem.influence(problem.terms(tails, key), answer)
         return jax.tree.map(lambda leaf: jnp.where(used, leaf, 0), own)
 
-    shares = over_block(influence, safe, used)
+    shares = over_block(influence, safe, used, differentiable=True)
     return jax.tree.map(lambda leaf: leaf.sum((-2, -1)) / float(points.plan.draws), shares)

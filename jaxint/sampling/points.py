@@ -15,6 +15,7 @@ from jax import lax
 from jaxint.core.arrays import choice, count
 from jaxint.core.bits import signed_tails
 from jaxint.core.splitmix import Word, seed_of, splitmix
+from jaxint.core.vectorize import over_last_axes
 from jaxint.sampling import sobol
 
 REPLICATES = 16
@@ -148,7 +149,6 @@ def indices(start: Any, width: int) -> jax.Array:
     return (start + lax.iota(np.uint32, width))[None]
 
 
-def over_block(function: Any, block: Block, *extras: jax.Array) -> Any:
+def over_block(function: Any, block: Block, *extras: jax.Array, differentiable: bool = False) -> Any:
     """Apply ``function(tails, key, *extras)`` to each point; results end in (replicate, index)."""
-    axes = (1, 0) + (0,) * len(extras)
-    return jax.vmap(jax.vmap(function, axes, -1), axes, -2)(*block, *extras)
+    return over_last_axes(function, (*block, *extras), block.keys.shape, differentiable)

@@ -12,7 +12,6 @@ from jaxint.core.splitmix import Word, splitmix
 
 MAX_DIMENSION = 21201
 CYCLE_BITS = 7
-_TABLE = 64
 
 
 @functools.lru_cache(32)
@@ -61,8 +60,6 @@ def words_at(scrambled: jax.Array, index: jax.Array) -> jax.Array:
 
 
 def words_from(scrambled: jax.Array, start: jax.Array, width: int) -> jax.Array:
-    """Return an aligned block, at one XOR a word: a short table against a list of offsets."""
-    table = min(width, _TABLE)
-    inner = words_at(scrambled[..., : table.bit_length() - 1], lax.iota(np.uint32, table)[None])
-    outer = words_at(scrambled, (start + table * lax.iota(np.uint32, width // table))[None])
-    return (outer[..., None] ^ inner[:, :, None, :]).reshape(*scrambled.shape[:2], width)
+    """Return an aligned block, at one XOR a word: every block is the first plus an offset."""
+    first = words_at(scrambled[..., : width.bit_length() - 1], lax.iota(np.uint32, width)[None])
+    return first ^ words_at(scrambled, jnp.reshape(start, (1, 1)))

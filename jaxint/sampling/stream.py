@@ -38,8 +38,12 @@ def stream(problem: Problem, points: Points, shapes: PyTree, footprint: int) -> 
     plan = points.plan
     width = block_width(plan.length, block_footprint(footprint, plan.replicates))
 
+    # XLA repeats cheap work for each of its uses, but never a division. This one is by 1, in a form
+    # that XLA cannot see through, so the user's function runs once for each point.
+    one = (points.key_seeds[0][0] | 1).clip(0, 1).astype(working_dtype())
+
     def evaluate(tails: jax.Array, key: jax.Array, inside: jax.Array) -> Any:
-        terms, counts, faulty = problem.screen(problem.terms(tails, key))
+        terms, counts, faulty = problem.screen(jax.tree.map(lambda y: y / one, problem.terms(tails, key)))
         terms = problem.silenced(terms, inside)
         return terms.log_weight, problem.summands(terms), counts & inside, faulty & inside
 

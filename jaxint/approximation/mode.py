@@ -1,0 +1,181 @@
+"""The one routine that finds a mode.
+
+Newton steps, within a trust region, end every search. They stop on the Newton decrement, which has
+no scale. A large problem, or one given an optimiser, is first brought close by optax.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxint.core.batching import map_points
+
+LogDensity = Callable[[jax.Array], jax.Array]
+
+NEWTON_SIZE = 48  # the most parameters for which Newton steps alone are faster
+MAX_STEPS = 300
+_OPTIMIZER_STEPS = 5000
+_PATIENCE = 10
+_RESTARTS = 24
+
+
+class Quadratic(NamedTuple):
+    """A log density near a point: ``value + slopes . c - curvatures . c**2 / 2`` at ``axes @ c``."""
+
+    point: jax.Array
+    value: jax.Array
+    axes: jax.Array
+    slopes: jax.Array
+    curvatures: jax.Array  # eigenvalues of the negative Hessian, scaled to a unit diagonal
+    units: jax.Array  # that scaling
+
+    @property
+    def resolution(self) -> float:
+        """The smallest curvature that rounding leaves distinct from zero."""
+        return 4 * float(np.finfo(self.point.dtype).eps) * len(self.point) ** 0.5
+
+    @property
+    def stiffness(self) -> jax.Array:
+        """The curvatures made positive, for choosing steps; never for a result."""
+        return jnp.maximum(jnp.abs(self.curvatures), self.resolution)
+
+    @property
+    def decrement(self) -> jax.Array:
+        """The squared distance to the mode, in standard deviations."""
+        return jnp.sum(self.slopes**2 / self.stiffness)
+
+    @property
+    def is_stationary(self) -> jax.Array:
+        """Whether the mode is as near as rounding allows."""
+        eps = np.finfo(self.point.dtype).eps
+        spacing = jnp.sum((4 * eps * self.point / self.units) ** 2)
+        return self.decrement < eps**0.6 + jnp.minimum(spacing, 0.1)
+
+    @property
+    def is_peak(self) -> jax.Array:
+        """Whether this is a strict local maximum."""
+        return self.is_stationary & (self.curvatures[0] > self.resolution)
+
+    @property
+    def factor(self) -> jax.Array:
+        """A square root of the covariance."""
+        return self.axes * lax.rsqrt(self.stiffness)[None, :]
+
+    @property
+    def log_mass(self) -> jax.Array:
+        """Laplace's approximation to the log of the integral."""
+        logs = jnp.log(self.units * lax.rsqrt(self.stiffness)) + np.log(2 * np.pi) / 2
+        return self.value + jnp.sum(logs)
+
+
+def derivatives(density: LogDensity, z: jax.Array, footprint: int) -> tuple[jax.Array, ...]:
+    """Return the value, the gradient and the Hessian."""
+    (value, gradient), linear = jax.linearize(jax.value_and_grad(density), z)
+    unit = jnp.eye(len(z), dtype=z.dtype)
+    return value, gradient, map_points(lambda row: linear(row)[1], footprint, unit)
+
+
+def _expand(density: LogDensity, z: jax.Array, radius: jax.Array, footprint: int) -> Quadratic:
+    value, gradient, hessian = derivatives(density, z, footprint)
+    tiny = np.finfo(z.dtype).tiny
+    units = lax.rsqrt(jnp.abs(jnp.diagonal(hessian)) + 1e-3 * jnp.abs(gradient) / radius + tiny)
+    scaled = -hessian * units[:, None] * units[None, :]
+    is_finite = jnp.isfinite(value + jnp.sum(scaled + (gradient * units)[None, :]))
+    scaled = jnp.where(is_finite, scaled, 0)
+    curvatures, vectors = (scaled[0], jnp.ones_like(scaled)) if len(z) == 1 else jnp.linalg.eigh(scaled)
+    axes = units[:, None] * vectors
+    slopes = jnp.sum(axes * gradient[:, None], 0)
+    return Quadratic(z, jnp.where(is_finite, value, -jnp.inf), axes, slopes, curvatures, units)
+
+
+class _Search(NamedTuple):
+    best: Quadratic
+    radius: jax.Array  # how far each coordinate may move
+    steps: jax.Array
+    is_done: jax.Array
+
+
+def _newton(density: LogDensity, start: jax.Array, footprint: int, max_steps: Any) -> _Search:
+    size, eps = len(start), np.finfo(start.dtype).eps
+
+    def step(search: _Search) -> _Search:
+        best, radius, steps, _ = search
+        # Along each axis, go to the quadratic's peak, or off a saddle, as far as the radius lets.
+        reach = 1 / jnp.max(jnp.abs(best.axes) / radius[:, None], 0)
+        escape = jnp.where(best.curvatures < -best.resolution, lax.rsqrt(best.stiffness), 0)
+        length = jnp.minimum(jnp.maximum(jnp.abs(best.slopes) / best.stiffness, escape), reach)
+        move = jnp.sum(best.axes * jnp.where(best.slopes < 0, -length, length)[None, :], 1)
+        promised = jnp.sum(length * (jnp.abs(best.slopes) - best.curvatures * length / 2))
+        # Until the density and its derivatives are finite, try the start and then places near it.
+        is_lost = best.value == -jnp.inf
+        nearby = 1e-3 * steps**3 * jnp.sin(steps * (2.4 + jnp.arange(size))) * (1 + jnp.abs(start))
+        point = jnp.where(is_lost, start + nearby.astype(start.dtype), best.point + move)
+
+        trial = _expand(density, point, radius, footprint)
+        gained = trial.value - best.value
+        # Near the top, rounding hides the gain, and only the gradient shows progress.
+        blur = 1e-2 + 32 * eps * jnp.abs(best.value)
+        is_closer = trial.decrement < best.decrement / 4
+        refines = is_closer & (best.decrement < blur) & (gained > -blur)
+        is_kept = (gained > 0) | refines
+        is_trusted = (gained > promised / 4) | refines
+        used = jnp.max(jnp.abs(move) / radius)
+        radius = jnp.where(is_trusted, jnp.maximum(radius, 4 * jnp.abs(move)), radius * used / 4)
+        radius = jnp.where(is_lost, search.radius, radius)
+
+        new = jax.tree.map(lambda a, b: jnp.where(is_kept, a, b), trial, best)
+        is_stuck = jnp.all(point == best.point) | (best.is_peak & ~is_closer)
+        has_arrived = (new.decrement < 100 * eps**1.5) & (new.curvatures[0] > -new.resolution)
+        is_done = jnp.where(is_lost, ~is_kept & (steps >= _RESTARTS), is_stuck)
+        is_done |= has_arrived & (new.value > -jnp.inf)
+        return _Search(new, radius, steps + 1, is_done | (steps + 1 >= max_steps))
+
+    ones = jnp.ones_like(start)
+    nowhere = Quadratic(start, jnp.array(-jnp.inf, start.dtype), jnp.diag(ones), ones, ones, ones)
+    first = _Search(nowhere, 4 * (1 + jnp.abs(start)), jnp.int32(0), jnp.bool_(False))
+    return lax.while_loop(lambda search: ~search.is_done, step, first)
+
+
+def _approach(density: LogDensity, start: jax.Array, optimizer: Any) -> tuple[jax.Array, jax.Array]:
+    """Run an optax optimiser until it stops gaining. Returns its best point and its steps."""
+    import optax  # Loading it takes as long as loading all of jaxint.
+
+    optimizer = optax.with_extra_args_support(optimizer or optax.lbfgs())
+
+    def loss(z: jax.Array) -> jax.Array:
+        return -density(z)
+
+    def step(carry: Any) -> Any:
+        z, state, best, lowest, idle, steps = carry
+        value, grad = jax.value_and_grad(loss)(z)
+        updates, state = optimizer.update(grad, state, z, value=value, grad=grad, value_fn=loss)
+        idle = jnp.where(value < lowest - 1e-6, 0, idle + 1)
+        best, lowest = jnp.where(value < lowest, z, best), jnp.fmin(value, lowest)
+        return optax.apply_updates(z, updates), state, best, lowest, idle, steps + 1
+
+    zero = jnp.int32(0)
+    first = start, optimizer.init(start), start, jnp.array(jnp.inf, start.dtype), zero, zero
+    last = lax.while_loop(lambda c: (c[4] < _PATIENCE) & (c[5] < _OPTIMIZER_STEPS), step, first)
+    return last[2], last[5]
+
+
+def find_mode(
+    density: LogDensity,
+    start: jax.Array,
+    footprint: int,
+    optimizer: Any = None,
+    max_steps: Any = MAX_STEPS,
+) -> tuple[Quadratic, jax.Array]:
+    """Climb from ``start``. Returns the highest point reached, and the number of steps.
+
+    The value there is -inf if the density was never finite. Nothing here can be differentiated.
+    """
+    steps = jnp.int32(0)
+    if optimizer is not None or len(start) > NEWTON_SIZE:
+        start, steps = _approach(density, start, optimizer)
+    search = _newton(density, start, footprint, max_steps)
+    return search.best, steps + search.steps

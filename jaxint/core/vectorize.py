@@ -1,0 +1,144 @@
+"""``vmap`` with the points on the last axes, all the way through.
+
+``jax.vmap`` moves a batch axis to the front as soon as it meets an unbatched array. The innermost
+loop then runs over a point's few coordinates, which a CPU cannot vectorise.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+
+from jaxint.core.arrays import PyTree
+from jaxint.core.fingerprint import bind
+
+_SHORT = 16
+_REDUCTIONS = {
+    "reduce_sum": lax.add,
+    "reduce_prod": lax.mul,
+    "reduce_max": lax.max,
+    "reduce_min": lax.min,
+    "reduce_and": lax.bitwise_and,
+    "reduce_or": lax.bitwise_or,
+}
+_ELEMENTWISE = frozenset(
+    """abs add add_any and atan2 clamp complex div eq ge gt le lt max min mul ne nextafter or pow
+    rem select_n shift_left shift_right_arithmetic shift_right_logical sub xor bitcast_convert_type
+    convert_element_type cos erf erfc exp expm1 integer_pow is_finite lgamma log log1p logistic neg
+    not sign sin sqrt square tanh""".split()  # noqa: SIM905
+)
+
+
+def over_last_axes(
+    function: Callable[..., PyTree],
+    arrays: Sequence[jax.Array],
+    batch: tuple[int, ...],
+    differentiable: bool = False,
+) -> PyTree:
+    """Map ``function`` over the trailing ``batch`` axes of the arrays, and of its result.
+
+    Unless ``differentiable``, custom derivative rules are dropped, which allows more fusion.
+    """
+    point = [jax.ShapeDtypeStruct(x.shape[: x.ndim - len(batch)], x.dtype) for x in arrays]
+    closed, shapes = jax.make_jaxpr(lambda *point: function(*point), return_shape=True)(*point)
+    results = _Interpreter(batch, differentiable).run(closed, arrays)
+    leaves, structure = jax.tree.flatten(shapes)
+    return structure.unflatten(
+        [_spread(x, like.shape, batch) for x, like in zip(results, leaves, strict=True)]
+    )
+
+
+def _spread(x: Any, shape: tuple[int, ...], batch: tuple[int, ...]) -> jax.Array:
+    """Broadcast a per-point operand, batched or not, to ``shape + batch``."""
+    rank, full = jnp.ndim(x), (*shape, *batch)
+    if jnp.shape(x) == full:
+        return x
+    return lax.broadcast_in_dim(x, full, tuple(range(rank)))
+
+
+class _Interpreter:
+    """A value is batched exactly when it has more axes than its variable."""
+
+    def __init__(self, batch: tuple[int, ...], differentiable: bool) -> None:
+        self.batch, self.differentiable = batch, differentiable
+
+    def run(self, closed: ClosedJaxpr, inputs: Sequence[Any]) -> list[Any]:
+        jaxpr = closed.jaxpr
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *inputs], strict=True))
+
+        def read(var: Any) -> Any:
+            return var.val if isinstance(var, Literal) else values[var]
+
+        for eqn in jaxpr.eqns:
+            results = self.evaluate(eqn, [read(var) for var in eqn.invars])
+            values.update(zip(eqn.outvars, results, strict=True))
+        return [read(var) for var in jaxpr.outvars]
+
+    def evaluate(self, eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+        name, parameters = eqn.primitive.name, eqn.params
+        batched = [jnp.ndim(x) > var.aval.ndim for x, var in zip(operands, eqn.invars, strict=True)]
+        if not any(batched):
+            return bind(eqn, *operands)
+        if name == "jit":
+            return self.run(parameters["jaxpr"], operands)
+        if name in ("custom_jvp_call", "custom_vjp_call") and not self.differentiable:
+            return self.run(parameters["call_jaxpr"], operands)
+        result = self.directly(eqn, operands, batched)
+        if result is not None:
+            return [result]
+
+        def mapped(*operands: Any) -> list[Any]:
+            return bind(eqn, *operands)
+
+        for _ in self.batch:
+            mapped = jax.vmap(mapped, tuple(-1 if b else None for b in batched), -1)
+        return mapped(*operands)
+
+    def directly(self, eqn: JaxprEqn, operands: list[Any], batched: list[bool]) -> Any:
+        """Evaluate the operations whose batching rules would move the batch axes, or else None."""
+        name, parameters, first = eqn.primitive.name, eqn.params, operands[0]
+        if len(eqn.outvars) != 1:
+            return None
+        result = eqn.outvars[0].aval
+        last = tuple(range(result.ndim, result.ndim + len(self.batch)))
+        if name in _ELEMENTWISE and all(var.aval.ndim in (0, result.ndim) for var in eqn.invars):
+            if name == "bitcast_convert_type" and eqn.invars[0].aval.shape != result.shape:
+                return None
+            spread = [
+                lax.broadcast_in_dim(x, result.shape + self.batch, last)
+                if is_batched and var.aval.ndim < result.ndim
+                else _spread(x, result.shape, self.batch)
+                for x, is_batched, var in zip(operands, batched, eqn.invars, strict=True)
+            ]
+            return bind(eqn, *spread)[0]
+        if name == "broadcast_in_dim":
+            kept = (*parameters["broadcast_dimensions"], *last)
+            return lax.broadcast_in_dim(first, result.shape + self.batch, kept)
+        if name == "reshape" and parameters["dimensions"] is None:
+            return lax.reshape(first, result.shape + self.batch)
+        if name == "concatenate":
+            pairs = zip(operands, eqn.invars, strict=True)
+            pieces = [_spread(x, var.aval.shape, self.batch) for x, var in pairs]
+            return lax.concatenate(pieces, parameters["dimension"])
+        if name in _REDUCTIONS and not self.differentiable:
+            return _unrolled(_REDUCTIONS[name], first, tuple(parameters["axes"]))
+        return None
+
+
+def _unrolled(combine: Any, terms: jax.Array, axes: tuple[int, ...]) -> jax.Array | None:
+    """Write a short reduction out, so that it joins the vectorised loop over the points.
+
+    XLA would hand it to a library, which costs several times a cheap integrand, or loop innermost.
+    """
+    if not 0 < math.prod(terms.shape[axis] for axis in axes) <= _SHORT:
+        return None
+    pieces = [terms]
+    for axis in sorted(axes, reverse=True):
+        places = range(terms.shape[axis])
+        pieces = [lax.index_in_dim(x, i, axis, keepdims=False) for x in pieces for i in places]
+    return functools.reduce(combine, pieces)
