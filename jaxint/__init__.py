@@ -1,6 +1,8 @@
 """Integrals, expectations and Bayesian posteriors in JAX."""
 
 from jaxint.approximation.laplace import Laplace, laplace
+from jaxint.bayes.posterior import posterior
+from jaxint.bayes.result import Posterior
 from jaxint.core.estimate import Estimate
 from jaxint.core.failure import IntegrationError
 from jaxint.core.status import Status

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +12,7 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxint.approximation.mode import Quadratic, derivatives, find_mode
 from jaxint.approximation.model import Model, model_of
-from jaxint.core.arrays import PyTree
+from jaxint.core.arrays import PyTree, dot
 from jaxint.core.batching import in_chunks, map_points
 from jaxint.core.compiling import compiled
 from jaxint.core.derivatives import with_derivatives
@@ -26,7 +25,6 @@ from jaxint.distributions.space import Constrained, Space
 
 MAX_PARAMETERS = 10_000
 _DIAGONALS = 8
-_dot = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 class Fit(NamedTuple):
@@ -126,6 +124,11 @@ def laplace(
     if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"jaxint: optimizer must be like optax.adam(0.1), but it is {optimizer!r}.")
     model, start = model_of(log_density, init, support, args, "log_density", MAX_PARAMETERS)
+    return fit_model(model, start, optimizer, throw)
+
+
+def fit_model(model: Model, start: jax.Array, optimizer: Any, throw: bool) -> Laplace:
+    """Fit a checked model from a flat start."""
     fit, failed, peak = _laplace(model, start, optimizer)
     return Laplace(settle(fit, failed, _examine, (model, start, peak), throw), model.space)
 
@@ -153,13 +156,13 @@ def _laplace(model: Model, start: jax.Array, optimizer: Any) -> tuple[Fit, jax.A
 
     def search(model: Model, start: jax.Array) -> Peak:
         found = find_mode(model, model.space.unconstrain(start)[0], footprint, optimizer)
-        return survey(model, *found, footprint)
+        return _survey(model, *found, footprint)
 
     peak = in_chunks(search, footprint * len(start))(model, start)
-    return fit_at(model, peak), peak.status != Status.OK, peak
+    return _fit_at(model, peak), peak.status != Status.OK, peak
 
 
-def survey(model: Model, top: Quadratic, steps: jax.Array, footprint: int) -> Peak:
+def _survey(model: Model, top: Quadratic, steps: jax.Array, footprint: int) -> Peak:
     """Compare the density with its quadratic along each axis, and along some diagonals.
 
     Even and odd departures at sqrt(3) standard deviations give the sizes of the quartic and cubic
@@ -168,7 +171,7 @@ def survey(model: Model, top: Quadratic, steps: jax.Array, footprint: int) -> Pe
     size, dtype = len(top.point), top.point.dtype
     signs = np.random.default_rng(0).choice([-1, 1], (_DIAGONALS * (size > 1), size))
     offsets = jnp.concatenate([math.sqrt(3) * jnp.eye(size, dtype=dtype), signs.astype(dtype)])
-    moves = _dot(jnp.concatenate([offsets, -offsets]), top.factor.T)
+    moves = dot(jnp.concatenate([offsets, -offsets]), top.factor.T)
     values = map_points(lambda move: model(top.point + move), footprint, moves)
     drops = jnp.where(jnp.isnan(values), jnp.inf, top.value - values).reshape(2, -1)
     axial = np.arange(len(offsets)) < size
@@ -181,10 +184,10 @@ def survey(model: Model, top: Quadratic, steps: jax.Array, footprint: int) -> Pe
     return Peak(top, steps, error, least < 0.01, least > 1e3)
 
 
-def fit_at(model: Model, peak: Peak) -> Fit:
+def _fit_at(model: Model, peak: Peak) -> Fit:
     """Return the approximation at a peak, differentiable in the model."""
     top = peak.quadratic
-    values = top.point, _dot(top.factor, top.factor.T), top.log_mass
+    values = top.point, dot(top.factor, top.factor.T), top.log_mass
     centre, covariance, log_mass = with_derivatives(values, _formula, (model, top.point, top.factor))
     evals = peak.steps + 2 * (len(centre) + _DIAGONALS * (len(centre) > 1))
     evidence = Estimate(
@@ -198,7 +201,7 @@ def _formula(args: tuple[Model, jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
     model, centre, factor = args
 
     def whitened(c: jax.Array) -> jax.Array:
-        return model(centre + _dot(factor, c))
+        return model(centre + dot(factor, c))
 
     def solve(linear: Callable[[jax.Array], jax.Array], target: jax.Array) -> jax.Array:
         unit = jnp.eye(len(target), dtype=target.dtype)
@@ -209,31 +212,30 @@ def _formula(args: tuple[Model, jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
     value, _, hessian = derivatives(whitened, c, footprint)
     root = jnp.linalg.cholesky(-hessian)
     half = solve_triangular(root, factor.T, lower=True)
-    return centre + _dot(factor, c), _dot(half.T, half), value - jnp.sum(jnp.log(jnp.diagonal(root)))
+    return centre + dot(factor, c), dot(half.T, half), value - jnp.sum(jnp.log(jnp.diagonal(root)))
 
 
 def _examine(model: Model, start: jax.Array, peak: Peak) -> Verdict:
-    return Verdict(peak.status, peak_facts(model, start, peak), "laplace", explain_peak)
+    point = model.space.natural(peak.quadratic.point)
+    facts = {"layout": model.space.layout, "start": start, "point": point, "peak": peak}
+    return Verdict(peak.status, facts, "laplace", _explain)
 
 
-def peak_facts(model: Model, start: jax.Array, peak: Peak) -> dict[str, Any]:
-    """Collect what ``explain_peak`` needs."""
-    point = model.space.constrain(peak.quadratic.point)[0]
-    return {"layout": model.space.layout, "start": start, "point": point, "peak": peak}
+def explain_start(start: PyTree) -> str:
+    """Say that a search could not begin."""
+    return (
+        f"found the log density or its derivatives nan or infinite at the start, {show(start)}, "
+        "and near it. Check the data for nan, start where the density is positive, and give "
+        "bounded parameters a support."
+    )
 
 
-def explain_peak(status: Status, facts: dict[str, Any]) -> str:
-    """Say why a search found no mode, and name the parameter most to blame."""
+def _explain(status: Status, facts: dict[str, Any]) -> str:
     layout, peak = facts["layout"], facts["peak"]
     if status == Status.NOT_FINITE:
-        return (
-            f"found the log density or its derivatives nan or infinite at the start, "
-            f"{show(layout.unflatten(facts['start']))}, and near it. Check the data for nan, start "
-            "where the density is positive, and give bounded parameters a support."
-        )
-    top = peak.quadratic
-    if not top.is_stationary:
-        axis = np.argmax(top.slopes**2 / top.stiffness)
+        return explain_start(layout.unflatten(facts["start"]))
+    axis = None
+    if not peak.quadratic.is_stationary:
         cause = "is still rising along {}: it may be unbounded, or peak on a boundary or a kink"
         remedy = "Give bounded parameters a support and unbounded ones a proper prior"
     elif peak.is_sheer.any() and not peak.is_level.any():
@@ -244,6 +246,5 @@ def explain_peak(status: Status, facts: dict[str, Any]) -> str:
         axis = np.argmax(peak.is_level)
         cause = "does not fall away along {}: it is flat, or has no top that way"
         remedy = "Give that parameter a proper prior, or remove it"
-    name = layout.names()[np.argmax(np.abs(top.axes[:, axis]) / top.units)]
-    where = show(layout.unflatten(facts["point"]))
-    return f"found no mode. At {where} the log density {cause.format(name)}. {remedy}."
+    cause = cause.format(layout.names()[peak.quadratic.culprit(axis)])
+    return f"found no mode. At {show(facts['point'])} the log density {cause}. {remedy}."

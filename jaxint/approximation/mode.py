@@ -66,10 +66,25 @@ class Quadratic(NamedTuple):
         return self.axes * lax.rsqrt(self.stiffness)[None, :]
 
     @property
+    def inverse_factor(self) -> jax.Array:
+        """The inverse of ``factor``."""
+        return jnp.sqrt(self.stiffness)[:, None] * (self.axes.T / self.units[None] / self.units[None])
+
+    @property
+    def log_det(self) -> jax.Array:
+        """The log of the size of the determinant of ``factor``."""
+        return jnp.sum(jnp.log(self.units * lax.rsqrt(self.stiffness)))
+
+    @property
     def log_mass(self) -> jax.Array:
         """Laplace's approximation to the log of the integral."""
-        logs = jnp.log(self.units * lax.rsqrt(self.stiffness)) + np.log(2 * np.pi) / 2
-        return self.value + jnp.sum(logs)
+        return self.value + self.log_det + len(self.point) * np.log(2 * np.pi) / 2
+
+    def culprit(self, axis: Any = None) -> int:
+        """Return the coordinate that moves most along an axis: by default, the least settled."""
+        if axis is None:
+            axis = 0 if self.is_stationary else np.argmax(self.slopes**2 / self.stiffness)
+        return int(np.argmax(np.abs(self.axes[:, axis]) / self.units))
 
 
 def derivatives(density: LogDensity, z: jax.Array, footprint: int) -> tuple[jax.Array, ...]:

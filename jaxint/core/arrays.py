@@ -14,6 +14,11 @@ def working_dtype() -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64)
 
 
+def dot(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Multiply matrices at full precision, which a GPU does not do by default."""
+    return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+
+
 def is_traced(tree: PyTree) -> bool:
     """Say whether any leaf is being traced by a JAX transformation."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))

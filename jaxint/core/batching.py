@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 
-from jaxint.core.arrays import PyTree
+from jaxint.core.arrays import PyTree, is_traced
 
 
 def block_budget(platform: str | None = None) -> int:
@@ -73,3 +73,19 @@ def any_lane(condition: jax.Array) -> jax.Array:
 @any_lane.def_vmap
 def _any_lane_rule(lanes: int, batched: Any, condition: jax.Array) -> tuple[jax.Array, bool]:
     return any_lane(jnp.any(condition)), False
+
+
+def either(is_hard: jax.Array, stage: Callable[..., PyTree], *args: PyTree) -> PyTree:
+    """Return ``stage(is_hard, *args)``, with ``is_hard`` as a Python bool.
+
+    A plain call compiles only the stage it needs. Traced code holds both, and under ``vmap`` every
+    lane takes the hard one if any must, so that one has to serve the easy lanes too.
+    """
+    if is_traced(is_hard):
+        return _either_traced(is_hard, stage, *args)
+    return stage(bool(is_hard), *args)
+
+
+@jax.jit(static_argnums=1)
+def _either_traced(is_hard: jax.Array, stage: Callable[..., PyTree], *args: PyTree) -> PyTree:
+    return lax.cond(any_lane(is_hard), lambda: stage(True, *args), lambda: stage(False, *args))

@@ -43,7 +43,7 @@ def _polynomial(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
     return terms[0]
 
 
-def _log(x: jax.Array) -> jax.Array:
+def fast_log(x: jax.Array) -> jax.Array:
     """Return the logarithm of a positive normal float, from its exponent and an atanh series."""
     info = np.finfo(x.dtype)
     integer = np.dtype(f"int{info.bits}")
@@ -60,7 +60,7 @@ def _log(x: jax.Array) -> jax.Array:
 def normal_quantile(tails: jax.Array) -> jax.Array:
     """Return the standard normal quantile at each signed tail."""
     above, below = _RATIONALS[tails.dtype]
-    w = -_log(2 * jnp.abs(tails))
+    w = -fast_log(2 * jnp.abs(tails))
     s = jnp.sqrt(w + 1) - 1
     # XLA ends a kernel at a division, and would repeat the generator for any later use of tails.
     size = jnp.where(tails == 0, jnp.inf, w * _polynomial(above, s))

@@ -1,0 +1,214 @@
+"""The result of ``posterior``. It keeps its proposal, and regenerates draws when they are needed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxint.approximation.laplace import Laplace, fit_model
+from jaxint.approximation.model import Model
+from jaxint.bayes.proposal import Proposal
+from jaxint.bayes.table import table
+from jaxint.core.arrays import PyTree, count, floats, is_traced
+from jaxint.core.batching import either
+from jaxint.core.bits import as_key
+from jaxint.core.closure import Closure, trace
+from jaxint.core.compiling import compiled
+from jaxint.core.derivatives import with_derivatives
+from jaxint.core.estimate import Estimate, is_concrete
+from jaxint.core.failure import IntegrationError, Verdict, settle
+from jaxint.core.status import Status
+from jaxint.distributions.space import Space
+from jaxint.sampling import faults
+from jaxint.sampling.draws import check_room, weighted_draws
+from jaxint.sampling.driver import run
+from jaxint.sampling.points import Plan, plan
+from jaxint.sampling.problem import Problem
+
+_QUANTILE_DRAWS = 2**18
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Settings:
+    """The options of a call."""
+
+    plan: Plan
+    throw: bool
+
+
+class Source(NamedTuple):
+    """All that it takes to regenerate the weighted draws."""
+
+    key: jax.Array
+    model: Model
+    proposal: Proposal
+    is_mixed: jax.Array
+    settings: Settings
+
+    def problem(self, is_mixed: bool, f: Closure | None) -> Problem:
+        """Return the problem of averaging ``f``."""
+        proposal = self.proposal if is_mixed else self.proposal.first()
+        natural = None if f is None else _OnNaturalScale(self.model.space, f)
+        return Problem(proposal, natural, self.model, "Posterior.expect", self_normalized=True)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _OnNaturalScale:
+    space: Space
+    f: Closure
+
+    def __call__(self, z: jax.Array) -> PyTree:
+        return self.f(self.space.natural(z))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False)
+class Posterior:
+    """A posterior distribution. It is a frozen pytree, and its methods take a batch as it is.
+
+    Attributes:
+        log_evidence: The log of the marginal likelihood.
+        mean: The posterior mean, shaped as ``init``. One that may not exist has an infinite error.
+        sd: The posterior standard deviation, likewise; infinite if it may not exist.
+        ess: The effective number of draws.
+        pareto_k: The tail index of the weights.
+    """
+
+    log_evidence: Estimate
+    mean: Estimate
+    sd: PyTree
+    ess: jax.Array
+    pareto_k: jax.Array
+    source: Source
+
+    @property
+    def status(self) -> jax.Array:
+        """A ``Status`` code."""
+        return self.log_evidence.status
+
+    @property
+    def ok(self) -> jax.Array:
+        """Whether the diagnostics passed."""
+        return self.log_evidence.ok
+
+    @property
+    def laplace(self) -> Laplace:
+        """The Laplace approximation at the heaviest mode. Where there is none, it is not ``ok``."""
+        return self._each(_laplace)
+
+    def expect(self, f: Callable[..., Any], *, args: tuple[Any, ...] = ()) -> Estimate:
+        """Estimate the posterior mean of ``f(theta, *args)``, from the same draws as ``mean``."""
+        closure = trace(f, self.source.model.space.layout.example(), args, "f")
+        return self._each(partial(_expect, closure))
+
+    def quantile(self, q: Any) -> PyTree:
+        """Return each parameter's marginal quantiles; the axes of ``q`` come first."""
+        q = floats(q, "q")
+        if not is_traced(q) and not np.all((q >= 0) & (q <= 1)):
+            raise ValueError(f"jaxint: q must be between 0 and 1, as 0.975 is, but it is {q}.")
+        return self._each(lambda source, status: _read(_quantiles, source, status, q))
+
+    def draws(self, key: jax.Array, n: int) -> PyTree:
+        """Return ``n`` equally weighted draws on a leading axis, resampled from a fresh pool."""
+        key, n = as_key(key), count(n, "n")
+        dimension = self.source.model.space.layout.size + 2
+        pool = plan(max(4 * n, 2**15), "sobol", dimension)
+        check_room(pool, dimension)
+        wanted = Plan(False, n, 1)
+        return self._each(lambda source, status: _read(_resample, source, status, key, pool, wanted))
+
+    def _each(self, method: Callable[[Source, jax.Array], Any]) -> Any:
+        for _ in range(jnp.ndim(self.status)):
+            method = jax.vmap(method)
+        return method(self.source, self.status)
+
+    def __repr__(self) -> str:
+        if not is_concrete(self) or self.status.ndim or not self.ok:
+            return f"Posterior with {self.log_evidence!r}"
+        return table(self)
+
+
+def _laplace(source: Source, status: jax.Array) -> Laplace:
+    start = lax.stop_gradient(source.model.space.constrain(source.proposal.centres[0])[0])
+    return fit_model(source.model, start, None, throw=False)
+
+
+def _expect(f: Closure, source: Source, status: jax.Array) -> Estimate:
+    result, suspect, findings = either(source.is_mixed, _average, source, status, f)
+    return settle(result, suspect, _examine, (source, status, f, findings), source.settings.throw)
+
+
+@compiled(0)
+def _average(is_mixed: bool, source: Source, status: jax.Array, f: Closure) -> Any:
+    settings = source.settings
+    outcome = run(source.key, source.problem(is_mixed, f), settings.plan, settings.throw)
+    plain = Estimate(*(getattr(outcome.estimate, field.name) for field in fields(Estimate)))
+    suspect = outcome.suspect | (status != Status.OK)
+    return replace(plain, quantity="posterior mean"), suspect, outcome.findings
+
+
+def _examine(source: Source, status: jax.Array, f: Closure, findings: faults.Findings) -> Verdict:
+    verdict = faults.examine(source.key, source.problem(True, f), source.settings.plan, findings)
+    return replace(verdict, status=jnp.maximum(verdict.status, status))
+
+
+def _read(stage: Callable[..., PyTree], source: Source, status: jax.Array, *args: Any) -> PyTree:
+    """Compute something from the draws that has no derivative in the model."""
+    return _vouched(either(source.is_mixed, stage, lax.stop_gradient(source), *args), source, status)
+
+
+@jax.jit
+def _vouched(result: PyTree, source: Source, status: jax.Array) -> PyTree:
+    factor = jnp.where(status == Status.OK, 1, jnp.nan).astype(source.proposal.shares.dtype)
+    factor = with_derivatives(factor, partial(_no_derivative, source.settings.throw), source.model)
+    return jax.tree.map(lambda leaf: leaf * factor, result)
+
+
+def _no_derivative(throw: bool, model: Model) -> jax.Array:
+    if throw:
+        raise IntegrationError(
+            "jaxint: a Posterior's quantiles and draws move by steps, so they have no gradient "
+            "that is right. Differentiate Posterior.expect, or call them on "
+            "jax.lax.stop_gradient(post)."
+        )
+    return jnp.nan * sum(jnp.sum(leaf) for leaf in jax.tree.leaves(model) if leaf.dtype.kind == "f")
+
+
+def _pool(is_mixed: bool, source: Source, key: jax.Array, size: Plan) -> tuple[jax.Array, jax.Array]:
+    """Return flat draws on the natural scale, and weights that sum to one."""
+    z, log_weights = weighted_draws(key, source.problem(is_mixed, None), size)
+    return jax.vmap(source.model.space.constrain)(z)[0], jax.nn.softmax(log_weights)
+
+
+@compiled(0)
+def _quantiles(is_mixed: bool, source: Source, q: jax.Array) -> PyTree:
+    own = source.settings.plan
+    size = own if own.draws <= _QUANTILE_DRAWS else plan(_QUANTILE_DRAWS, "sobol", 1)
+    x, weights = _pool(is_mixed, source, source.key, size)
+    x = jnp.where(weights[:, None] > 0, x, x[jnp.argmax(weights)][None])
+
+    def column(values: jax.Array) -> jax.Array:
+        values, masses = lax.sort((values, weights), num_keys=1)
+        return jnp.interp(q, jnp.cumsum(masses) - masses / 2, values)
+
+    leaves = source.model.space.layout.unflatten(lax.map(column, x.T))
+    last = tuple(range(-q.ndim, 0))
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, last, tuple(range(q.ndim))), leaves)
+
+
+@compiled(0)
+def _resample(is_mixed: bool, source: Source, key: jax.Array, pool: Plan, wanted: Plan) -> PyTree:
+    for_pool, for_offset, for_order = jax.random.split(key, 3)
+    x, weights = _pool(is_mixed, source, for_pool, pool)
+    # Systematic resampling repeats a draw only if its weight is over one in n.
+    ends = jnp.cumsum(weights)
+    marks = (jnp.arange(wanted.draws) + jax.random.uniform(for_offset)) / wanted.draws
+    chosen = jnp.searchsorted(ends, jnp.maximum(marks * ends[-1], jnp.finfo(ends.dtype).tiny))
+    return jax.vmap(source.model.space.layout.unflatten)(x[jax.random.permutation(for_order, chosen)])
