@@ -14,7 +14,7 @@ from jaxint.approximation.mode import Quadratic, derivatives, find_mode
 from jaxint.approximation.model import Model, model_of
 from jaxint.core.arrays import PyTree, dot
 from jaxint.core.batching import in_chunks, map_points
-from jaxint.core.compiling import compiled
+from jaxint.core.compiling import Effort, compiled
 from jaxint.core.derivatives import with_derivatives
 from jaxint.core.estimate import Estimate, is_concrete
 from jaxint.core.failure import Verdict, settle, show
@@ -150,7 +150,7 @@ class Peak(NamedTuple):
         return jnp.maximum(flag(~is_mode, Status.NO_MODE), flag(is_lost, Status.NOT_FINITE))
 
 
-@compiled(2)
+@compiled(2, effort=Effort.SOME)
 def _laplace(model: Model, start: jax.Array, optimizer: Any) -> tuple[Fit, jax.Array, Peak]:
     footprint = model.footprint()
 

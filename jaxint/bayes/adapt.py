@@ -1,4 +1,7 @@
-"""Fitting the proposal to the posterior, by rounds of weighted moments."""
+"""Fitting the proposal to the posterior, by rounds of weighted moments.
+
+For a mixture this is population Monte Carlo (Cappe, Douc, Guillin, Marin and Robert 2008).
+"""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -7,20 +10,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 
 from jaxint.approximation.model import Model
 from jaxint.bayes.proposal import Proposal
 from jaxint.core.arrays import dot
 from jaxint.core.batching import in_chunks
 from jaxint.core.block_sum import block_width
+from jaxint.core.compiling import Effort, compiled
 from jaxint.sampling.points import REPLICATES, Plan, Points, over_block
 from jaxint.sampling.stream import block_footprint
 
 _MAX_ROUNDS = 32
-_GOOD = 0.7  # a share of effective draws that further rounds would hardly raise
+_GOOD = 0.8  # a share of effective draws that further rounds would hardly raise
 _USABLE = 0.1
-_PURPOSE = 1
 
 
 class _State(NamedTuple):
@@ -30,85 +32,108 @@ class _State(NamedTuple):
     is_done: jax.Array
 
 
-def adapt(key: jax.Array, model: Model, proposal: Proposal) -> Proposal:
+class _Sample(NamedTuple):
+    points: jax.Array  # (coordinate, point)
+    log_weights: jax.Array  # (point)
+    memberships: jax.Array  # (component, point)
+    standardised: jax.Array  # (component, coordinate, point)
+
+
+@compiled(0, effort=Effort.SOME)
+def adapt(components: int, key: jax.Array, model: Model, proposal: Proposal) -> Proposal:
     """Move each component to the weighted mean and covariance of its points, until that settles."""
+    proposal, size = proposal.resized(components), model.space.layout.size
     footprint = max(model.footprint(), proposal.centres.size)
-    draws = min(max(1 << (256 * model.space.layout.size - 1).bit_length(), 2048), 16384)
+    draws = min(max(1 << (200 * size - 1).bit_length(), 2048), 8192) * (4 if components > 1 else 1)
     return in_chunks(partial(_rounds, draws, footprint), footprint * draws)(key, model, proposal)
 
 
-def _rounds(draws: int, footprint: int, key: jax.Array, model: Model, proposal: Proposal) -> Proposal:
-    length = draws // REPLICATES
-    plan = Plan(False, draws * _MAX_ROUNDS, REPLICATES)
-    points = Points.of(key, plan, proposal.dimension, _PURPOSE)
+def _rounds(draws: int, footprint: int, key: jax.Array, model: Model, first: Proposal) -> Proposal:
+    length, components = draws // REPLICATES, len(first.shares)
+    plan = Plan(True, draws * _MAX_ROUNDS, REPLICATES)
+    points = Points.of(key, plan, first.dimension, purpose=components)
     width = block_width(length, block_footprint(footprint, REPLICATES))
 
     def improve(state: _State) -> _State:
-        proposal = state.proposal
+        proposal = state.proposal.prepared(draws)
 
-        def weigh(tails: jax.Array, key: jax.Array) -> Any:
+        def weigh(tails: jax.Array, key: jax.Array) -> _Sample:
             x, standardised = proposal.place(tails)
             total, parts = proposal.log_parts(standardised)
-            return model(x) - total, jnp.exp(parts - total), standardised
+            log_weight = model(x) - total
+            is_usable = log_weight < jnp.inf
+            return _Sample(
+                x,
+                jnp.where(is_usable, log_weight, -jnp.inf),
+                jnp.exp(parts - total) if components > 1 else jnp.ones(1),
+                standardised,
+            )
 
         def block(start: jax.Array) -> Any:
             return over_block(weigh, points.block(start, width))
 
-        first = state.rounds.astype(np.uint32) * length
-        blocks = lax.map(block, first + jnp.arange(0, length, width, dtype=np.uint32))
-        flat = [jnp.moveaxis(x, 0, -3).reshape(*x.shape[1:-2], draws) for x in blocks]
-        proposal, efficiency = _refit(proposal, *flat)
+        offset = state.rounds.astype(np.uint32) * length
+        blocks = lax.map(block, offset + jnp.arange(0, length, width, dtype=np.uint32))
+        sample = _Sample(*(jnp.moveaxis(x, 0, -3).reshape(*x.shape[1:-2], draws) for x in blocks))
+        weights = jnp.exp(sample.log_weights - sample.log_weights.max())
+        efficiency = weights.sum() ** 2 / (weights * weights).sum() / draws
+
+        is_good, rounds = efficiency > _GOOD, state.rounds + 1
+        # The first round judges the Laplace fit, and the second a fit by moments.
+        caution = jnp.where(is_good | (rounds == 1), proposal.caution, 1)
+        proposal = _refit(proposal, sample).changed(caution=caution)
+        if components > 1:
+            proposal = _recruit(proposal, sample, ~is_good)
         has_settled = (efficiency > _USABLE) & (efficiency < 1.1 * state.efficiency)
-        rounds = state.rounds + 1
-        is_done = (efficiency > _GOOD) | (has_settled & (rounds > 3)) | (rounds == _MAX_ROUNDS)
+        is_done = is_good | (has_settled & (rounds > 2 * components)) | (rounds == _MAX_ROUNDS)
         return _State(proposal, efficiency, rounds, is_done)
 
-    start = _State(proposal, jnp.zeros((), proposal.shares.dtype), jnp.int32(0), jnp.bool_(False))
+    start = _State(first, jnp.zeros((), first.shares.dtype), jnp.int32(0), jnp.bool_(False))
     return lax.while_loop(lambda state: ~state.is_done, improve, start).proposal
 
 
-def _refit(
-    proposal: Proposal, log_weights: jax.Array, memberships: jax.Array, y: jax.Array
-) -> tuple[Proposal, jax.Array]:
-    """Take (point), (component, point) and (component, coordinate, point) arrays."""
-    components, size, draws = y.shape
-    log_weights = jnp.where(log_weights < jnp.inf, log_weights, -jnp.inf)
+def _refit(proposal: Proposal, sample: _Sample) -> Proposal:
+    y = sample.standardised
+    components, size, _ = y.shape
     # Capping the largest weights keeps enough points alive while the weights are collapsed.
-    logs = jnp.maximum(log_weights - log_weights.max(), -1e37)
-    cap = lax.top_k(logs.astype(np.float32), 16 + 2 * size)[0].min()
-    raw, capped = jnp.exp(logs), jnp.exp(jnp.minimum(logs - cap, 0))
-    capped = jnp.where(log_weights > -jnp.inf, capped, 0)
-    efficiency = raw.sum() ** 2 / (raw * raw).sum() / draws
-
+    logs = sample.log_weights - sample.log_weights.max()
+    top = lax.top_k(jnp.maximum(logs, -1e37).astype(np.float32), 16 + 2 * size)[0]
+    capped = jnp.exp(jnp.minimum(logs - lax.optimization_barrier(top)[-1], 0))
     # Far points count for less, since the posterior's variance need not exist.
-    pull = jnp.minimum(1, (25 + 4 * size) / jnp.sum(y * y, 1))
-    weights = capped[None] * memberships * pull
+    pull = jnp.minimum(1, (36 + 4 * size) / jnp.sum(y * y, 1))
+    weights = capped[None] * sample.memberships * pull
     masses = weights.sum(1)
-    weights /= masses[:, None]
-    mean = jnp.sum(y * weights[:, None], 2)
-    centred = y - mean[..., None]
-    covariance = dot(centred * weights[:, None], centred.mT)
-    # A covariance from few points is mostly noise, so it moves the old one only part of the way.
-    effective = 1 / jnp.sum(weights * weights, 1)
+    weighted = y * weights[:, None]
+    mean = weighted.sum(2) / masses[:, None]
+    covariance = dot(weighted, y.mT) / masses[:, None, None] - mean[:, :, None] * mean[:, None, :]
+
+    # Moments of few points are mostly noise, so they move the old ones only part of the way.
+    effective = masses**2 / jnp.sum(weights * weights, 1)
     rate = (effective / (effective + 1 + size * size))[:, None, None]
-    unit = jnp.eye(size, dtype=y.dtype)[None]
-    root = jnp.linalg.cholesky(rate * covariance + (1 - rate) * unit)
+    root = jnp.linalg.cholesky(rate * covariance + (1 - rate) * jnp.eye(size)[None])
     step = mean * (effective / (effective + size))[:, None]
+    is_sound = jnp.isfinite(root).all((1, 2))
+    centres = proposal.centres + jnp.sum(proposal.factors * step[:, None], 2)
+    centres = jnp.where(is_sound[:, None], centres, proposal.centres)
+    factors = jnp.where(is_sound[:, None, None], dot(proposal.factors, root), proposal.factors)
+    if components == 1:
+        return proposal.changed(centres=centres, factors=factors)
+    # Every component keeps some draws, however little mass it seems to have.
+    is_used = proposal.shares > 0
+    shares = jnp.nan_to_num(masses / masses.sum()) + 0.3 * is_used / is_used.sum()
+    return proposal.changed(shares=shares / shares.sum(), centres=centres, factors=factors)
 
-    def kept(new: jax.Array, old: jax.Array) -> jax.Array:
-        return jax.vmap(jnp.where)(jnp.isfinite(log_dets), new, old)
 
-    log_dets = proposal.log_dets + jnp.log(jnp.diagonal(root, axis1=1, axis2=2)).sum(1)
-    shares = proposal.shares
-    if components > 1:
-        # Every mode keeps some draws, however little mass it seems to have.
-        shares = 0.75 * jnp.nan_to_num(masses / masses.sum()) + 0.25 * (shares > 0) / (shares > 0).sum()
-    refitted = Proposal(
-        proposal.space,
-        shares / shares.sum(),
-        kept(proposal.centres + jnp.sum(proposal.factors * step[:, None], 2), proposal.centres),
-        kept(dot(proposal.factors, root), proposal.factors),
-        kept(solve_triangular(root, proposal.inverses, lower=True), proposal.inverses),
-        kept(log_dets, proposal.log_dets),
+def _recruit(proposal: Proposal, sample: _Sample, is_needed: jax.Array) -> Proposal:
+    """Put a spare component, if there is one, where the proposal falls shortest."""
+    worst, spare = jnp.argmax(sample.log_weights), jnp.argmin(proposal.shares)
+    parent = jnp.argmax(sample.memberships[:, worst])
+    factor = proposal.factors[parent]
+    centre = sample.points[:, worst]
+    is_new = (jnp.arange(len(proposal.shares)) == spare) & (proposal.shares == 0) & is_needed
+    shares = jnp.where(is_new, 0.15, proposal.shares)
+    return proposal.changed(
+        shares=shares / shares.sum(),
+        centres=jnp.where(is_new[:, None], centre[None], proposal.centres),
+        factors=jnp.where(is_new[:, None, None], factor[None], proposal.factors),
     )
-    return refitted, efficiency

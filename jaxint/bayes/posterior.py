@@ -11,21 +11,23 @@ from jax import lax
 from jaxint.approximation.laplace import explain_start
 from jaxint.approximation.model import Model, model_of
 from jaxint.bayes.adapt import adapt
-from jaxint.bayes.proposal import Proposal
+from jaxint.bayes.proposal import MAX_COMPONENTS, Proposal
 from jaxint.bayes.result import Posterior, Settings, Source
-from jaxint.bayes.search import MAX_MODES, Modes, find_modes
+from jaxint.bayes.search import Modes, find_modes
 from jaxint.core.arrays import PyTree, choice, count
 from jaxint.core.batching import either
 from jaxint.core.bits import as_key
-from jaxint.core.compiling import compiled
+from jaxint.core.compiling import Effort, compiled
 from jaxint.core.estimate import Estimate
 from jaxint.core.failure import Verdict, settle, show
 from jaxint.core.status import Status, flag, gravest
 from jaxint.distributions.space import Space
 from jaxint.sampling import faults
-from jaxint.sampling.driver import run
+from jaxint.sampling.assess import FEW_WITNESSES
+from jaxint.sampling.driver import conclude
 from jaxint.sampling.points import SOBOL_FROM, plan
 from jaxint.sampling.problem import Problem
+from jaxint.sampling.stream import Totals, stream
 
 DEFAULT_DRAWS = 2**15
 MAX_PARAMETERS = 1000
@@ -80,23 +82,31 @@ def posterior(
     settings = Settings(plan(n, "sobol", len(start) + 2), throw)
 
     modes = find_modes(model, start)
-    fitted = either(modes.is_mixed, _fit, key, model, modes, settings)
+    fitted = _fit(1, key, model, modes.proposal, modes, settings)
+    fitted = either(fitted.needs_mixture, _escalate, key, model, modes, settings, fitted)
     clues = key, model, start, modes, settings, fitted
     summary = settle(fitted.summary, fitted.suspect, _examine, clues, throw)
-    return Posterior(*summary, Source(key, model, fitted.proposal, modes.is_mixed, settings))
+    return Posterior(*summary, Source(key, model, fitted.proposal, fitted.is_mixture, settings))
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class _Powers:
-    """The parameters on their natural scale, above their squared distances from the main mode."""
+    """The parameters on their natural scale, above their squared distances from a central point."""
 
     space: Space
-    mode: jax.Array
+    centres: jax.Array
+
+    @property
+    def output(self) -> jax.core.ShapedArray:
+        return jax.core.ShapedArray((2, self.space.layout.size), self.centres.dtype)
+
+    def origin(self) -> jax.Array:
+        return lax.stop_gradient(self.space.constrain(self.centres[0])[0])
 
     def __call__(self, z: jax.Array) -> jax.Array:
         x = self.space.constrain(z)[0]
-        square = jnp.minimum(jnp.square(x - self.mode), jnp.finfo(x.dtype).max ** 0.75)
+        square = jnp.minimum(jnp.square(x - self.origin()), jnp.finfo(x.dtype).max ** 0.75)
         return jnp.where(jnp.arange(2)[:, None] == 0, x[None], square[None])
 
 
@@ -111,44 +121,82 @@ class _Summary(NamedTuple):
 class _Fitted(NamedTuple):
     summary: _Summary
     proposal: Proposal
-    suspect: jax.Array
+    is_mixture: jax.Array
+    needs_mixture: jax.Array
     is_poor: jax.Array
+    suspect: jax.Array
     findings: faults.Findings
 
 
 def _problem(model: Model, proposal: Proposal) -> Problem:
-    mode = lax.stop_gradient(model.space.constrain(proposal.centres[0])[0])
-    return Problem(proposal, _Powers(model.space, mode), model, "posterior", self_normalized=True)
+    powers = _Powers(model.space, proposal.centres)
+    return Problem(proposal, powers, model, "posterior", self_normalized=True)
 
 
-@compiled(0)
-def _fit(is_mixed: bool, key: jax.Array, model: Model, modes: Modes, settings: Settings) -> _Fitted:
-    proposal = adapt(key, model, modes.proposal if is_mixed else modes.proposal.first())
-    problem = _problem(model, proposal)
-    outcome = run(key, problem, settings.plan, settings.throw)
-    weighted, unflatten = outcome.estimate, model.space.layout.unflatten
+def _fit(
+    components: int, key: jax.Array, model: Model, start: Proposal, modes: Modes, settings: Settings
+) -> _Fitted:
+    problem = _problem(model, adapt(components, key, model, start))
+    return _summarise(key, problem, stream(key, problem, settings.plan), modes, settings)
+
+
+def _escalate(
+    is_needed: bool, key: jax.Array, model: Model, modes: Modes, settings: Settings, single: _Fitted
+) -> _Fitted:
+    """Go on to a mixture, which starts from the modes if there are several."""
+    if not is_needed:
+        return single
+    start = _select(modes.is_mixed, modes.proposal, single.proposal)
+    return _select(single.needs_mixture, _fit(MAX_COMPONENTS, key, model, start, modes, settings), single)
+
+
+@compiled(effort=Effort.LITTLE)
+def _select(condition: jax.Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
+
+
+@compiled(effort=Effort.LITTLE)
+def _summarise(
+    key: jax.Array, problem: Problem, totals: Totals, modes: Modes, settings: Settings
+) -> _Fitted:
+    outcome = conclude(key, problem, settings.plan, totals, settings.throw)
+    proposal: Any = problem.dist
+    weighted, unflatten = outcome.estimate, proposal.space.layout.unflatten
 
     evidence = replace(weighted.log_normalizer, quantity="log evidence")
-    (first, second), has_moment = weighted.value, outcome.statuses == Status.OK
+    first, second = weighted.value
+    variance = jnp.maximum(second - jnp.square(first - problem.f.origin()), 0)
+    is_ok = outcome.statuses == Status.OK
+    # A variance that the replicates agree on exists, and then so does the mean.
+    has_variance = is_ok[1] | (weighted.replicates[1].std(-1) < 0.25 * variance)
+    is_vouched = has_variance & (outcome.statuses[0] == Status.HEAVY_TAIL)
+    error = jnp.where(is_vouched, FEW_WITNESSES * outcome.errors[0], weighted.error[0])
     mean = replace(
         evidence,
         value=unflatten(first),
-        error=unflatten(weighted.error[0]),
-        status=gravest(outcome.statuses[0]),
+        error=unflatten(error),
+        status=gravest(jnp.where(is_vouched, 0, outcome.statuses[0])),
         replicates=unflatten(weighted.replicates[0]),
         quantity="posterior mean",
     )
-    variance = jnp.maximum(second - jnp.square(first - problem.f.mode), 0)
-    is_steady = has_moment[1] | (weighted.replicates[1].std(-1) < 0.15 * variance)
-    sd = jnp.where(has_moment[0] & is_steady, jnp.sqrt(variance), jnp.inf)
+    sd = jnp.where(has_variance & (error < jnp.inf), jnp.sqrt(variance), jnp.inf)
     summary = _Summary(evidence, mean, unflatten(sd), weighted.ess, weighted.pareto_k)
 
     is_poor = ~evidence.ok | ~(weighted.ess >= _FEWEST_EFFECTIVE) | modes.is_crowded
-    padded = proposal.padded(MAX_MODES)
-    return _Fitted(summary, padded, outcome.suspect | is_poor, is_poor, outcome.findings)
+    # In few dimensions a mixture is cheap, and uneven weights often hide a curved ridge.
+    is_uneven = weighted.ess < max(0.35, 0.85 * 0.9 ** len(first)) * float(settings.plan.draws)
+    return _Fitted(
+        summary,
+        proposal.resized(MAX_COMPONENTS),
+        is_mixture=jnp.bool_(len(proposal.shares) > 1),
+        needs_mixture=modes.is_mixed | is_poor | is_uneven | ~mean.ok,
+        is_poor=is_poor,
+        suspect=outcome.suspect | is_poor,
+        findings=outcome.findings,
+    )
 
 
-@jax.jit
+@compiled(effort=Effort.LITTLE)
 def _examine(
     key: jax.Array, model: Model, start: jax.Array, modes: Modes, settings: Settings, fit: _Fitted
 ) -> Verdict:

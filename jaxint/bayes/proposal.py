@@ -1,54 +1,54 @@
-"""The posterior's proposal: heavy-tailed components, one for each mode."""
+"""The posterior's proposal: a mixture of heavy-tailed components."""
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax.scipy.linalg import solve_triangular
 
 from jaxint.core.arrays import PyTree, dot
 from jaxint.distributions.base import Distribution
 from jaxint.distributions.gaussian import fast_log, normal_quantile
 from jaxint.distributions.space import Space
 
+MAX_COMPONENTS = 6
 _HEAVY = 1 / 8  # the share of draws from Student's t with two degrees of freedom
 
 
 @dataclass(frozen=True)
 class Standard:
-    """A law of about unit variance, to be shifted and scaled onto a mode.
+    """A law a little wider than the standard normal, to be shifted and scaled onto a mode.
 
     Most draws are normals stretched by ``z * sqrt(1 + a * z**2)``, which gives each coordinate the
-    exponential tails that log-scale parameters have. The rest are a multivariate Student's t.
-    Both have quantiles in closed form. The stretch fades with the dimension, as its cost compounds.
+    exponential tails that log-scale parameters have. The rest are a multivariate Student's t. Both
+    have quantiles in closed form.
     """
 
-    size: int
+    stretch: jax.Array
+    variance: jax.Array
 
-    @property
-    def _stretch(self) -> float:
-        return 0.15 / math.sqrt(self.size)
-
-    @property
-    def _scale(self) -> float:
-        return (1 + 0.3 / math.sqrt(self.size)) / math.sqrt(1 + 3 * self._stretch)
+    @classmethod
+    def of(cls, size: int, caution: jax.Array) -> "Standard":
+        """Widen with ``caution``, from 0 to 1, and less in more dimensions: the cost compounds."""
+        stretch = (0.15 + 0.65 * caution) / math.sqrt(size)
+        return cls(stretch, (1 + 0.3 * (1 + caution) / math.sqrt(size)) ** 2 / (1 + 3 * stretch))
 
     def transform(self, tails: jax.Array) -> jax.Array:
-        """Map ``size + 1`` signed tails to a draw."""
+        """Map signed tails to a draw; the first chooses between the two parts."""
         choice, z = tails[0], normal_quantile(tails[1:])
-        is_heavy = (choice < 0) & (choice > -_HEAVY)
-        chi = -jnp.log1p(jnp.where(is_heavy, choice / _HEAVY, -0.5))
-        squared = jnp.where(is_heavy, 1 / chi, self._scale**2 * (1 + self._stretch * z * z))
-        return z * jnp.sqrt(squared)
+        is_heavy = (choice > 0) & (choice < _HEAVY)
+        chi = -jnp.log1p(jnp.where(is_heavy, -choice / _HEAVY, -0.5))
+        return z * jnp.sqrt(jnp.where(is_heavy, 1 / chi, self.variance * (1 + self.stretch * z * z)))
 
     def log_prob(self, y: jax.Array) -> jax.Array:
-        """Return the log density at a point."""
-        size, stretch, squares = self.size, self._stretch, y * y
-        root = jnp.sqrt(1 + 4 * stretch / self._scale**2 * squares)  # this is 1 + 2 a z^2
-        each = fast_log((1 + root) / (2 * root * root)) / 2 - (root - 1) / (4 * stretch)
-        light = jnp.sum(each) - size * math.log(self._scale)
-        heavy = math.lgamma(1 + size / 2) - (1 + size / 2) * jnp.log1p(jnp.sum(squares) / 2)
+        """Return the log density of each row."""
+        size, squares = y.shape[-1], y * y
+        root = jnp.sqrt(1 + 4 * self.stretch / self.variance * squares)  # this is 1 + 2 a z^2
+        each = fast_log((1 + root) / (2 * self.variance * root * root))
+        light = jnp.sum(each - (root - 1) * (0.5 / self.stretch), -1) / 2
+        heavy = math.lgamma(1 + size / 2) - (1 + size / 2) * jnp.log1p(jnp.sum(squares, -1) / 2)
         both = jnp.logaddexp(light + math.log1p(-_HEAVY), heavy + math.log(_HEAVY))
         return both - size / 2 * math.log(2 * math.pi)
 
@@ -56,36 +56,39 @@ class Standard:
 class Proposal(Distribution):
     """A mixture over unconstrained vectors. Each array's first axis is the component.
 
-    ``factors`` map the standard law onto the components, and ``inverses`` map it back.
+    ``factors`` are lower triangular, so that each standard coordinate's tails serve one parameter.
+    A component with no share is spare.
     """
 
-    fields = ("space", "shares", "centres", "factors", "inverses", "log_dets")
+    fields = ("space", "caution", "shares", "centres", "factors", "inverses")
+    is_defensive = True
     space: Space
+    caution: jax.Array
     shares: jax.Array
     centres: jax.Array
     factors: jax.Array
-    inverses: jax.Array
-    log_dets: jax.Array
+    inverses: jax.Array | None
 
-    def __init__(self, *state: PyTree) -> None:
-        vars(self).update(zip(self.fields, state, strict=True))
+    def __init__(self, **state: Any) -> None:
+        vars(self).update({"inverses": None} | state)
 
-    def first(self) -> "Proposal":
-        """Return the first component alone."""
-        arrays = [getattr(self, name)[:1] for name in self.fields[2:]]
-        return Proposal(self.space, jnp.ones_like(self.shares[:1]), *arrays)
+    def changed(self, **state: Any) -> "Proposal":
+        """Return a copy with some fields replaced."""
+        return Proposal(**(vars(self) | {"inverses": None} | state))
 
-    def padded(self, components: int) -> "Proposal":
-        """Return the same law with this many components; the new ones are never drawn."""
-        extra = components - len(self.shares)
-        arrays = [getattr(self, name) for name in self.fields[2:]]
-        copies = [jnp.concatenate([array] + [array[:1]] * extra) for array in arrays]
-        return Proposal(self.space, jnp.pad(self.shares, (0, extra)), *copies)
+    def resized(self, components: int) -> "Proposal":
+        """Keep the first components, or add spare ones."""
+        extra = max(components - len(self.shares), 0)
 
-    @property
-    def standard(self) -> Standard:
-        """The law that each component is an image of."""
-        return Standard(self.space.layout.size)
+        def fill(array: jax.Array) -> jax.Array:
+            return jnp.concatenate([array[:components]] + [array[:1]] * extra)
+
+        shares = jnp.pad(self.shares, (0, extra)) if components > 1 else jnp.ones(1)
+        return self.changed(shares=shares, centres=fill(self.centres), factors=fill(self.factors))
+
+    def prepared(self, draws: int) -> "Proposal":
+        unit = jnp.broadcast_to(jnp.eye(self.space.layout.size), self.factors.shape)
+        return self.changed(inverses=solve_triangular(self.factors, unit, lower=True))
 
     @property
     def dimension(self) -> int:
@@ -98,9 +101,13 @@ class Proposal(Distribution):
     def to_show(self, x: jax.Array) -> PyTree:
         return self.space.natural(x)
 
+    @property
+    def _standard(self) -> Standard:
+        return Standard.of(self.space.layout.size, self.caution)
+
     def place(self, tails: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Return a draw, and where it stands in each component's standard coordinates."""
-        y = self.standard.transform(tails[: self.space.layout.size + 1])
+        y = self._standard.transform(tails[: self.space.layout.size + 1])
         if len(self.shares) == 1:
             return self.centres[0] + dot(self.factors[0], y), y[None]
         ends = jnp.cumsum(self.shares)
@@ -110,14 +117,18 @@ class Proposal(Distribution):
         return x, jnp.where(is_own, y[None], self._standardised(x))
 
     def _standardised(self, x: jax.Array) -> jax.Array:
-        offsets = x[None] - self.centres
-        return jnp.einsum("kij,kj->ki", self.inverses, offsets, precision=lax.Precision.HIGHEST)
+        inverses = self.prepared(1).inverses if self.inverses is None else self.inverses
+        return jnp.einsum("kij,kj->ki", inverses, x[None] - self.centres, precision="highest")
 
     def log_parts(self, standardised: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Return the log density, and the log of each component's part in it."""
-        each = jnp.stack([self.standard.log_prob(y) for y in standardised])
-        parts = each + (jnp.log(self.shares) - self.log_dets)
-        return parts[0] if len(parts) == 1 else jax.nn.logsumexp(parts), parts
+        on_diagonal = jnp.eye(self.space.layout.size, dtype=bool)[None]
+        log_dets = jnp.log(jnp.where(on_diagonal, self.factors, 0).sum(2)).sum(1)
+        parts = self._standard.log_prob(standardised) - log_dets
+        if len(parts) == 1:
+            return parts[0], parts
+        parts += jnp.log(self.shares)
+        return jax.nn.logsumexp(parts), parts
 
     def transform(self, tails: jax.Array, key: jax.Array | None) -> jax.Array:
         return self.place(tails)[0]

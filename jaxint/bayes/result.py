@@ -48,12 +48,12 @@ class Source(NamedTuple):
     key: jax.Array
     model: Model
     proposal: Proposal
-    is_mixed: jax.Array
+    is_mixture: jax.Array
     settings: Settings
 
-    def problem(self, is_mixed: bool, f: Closure | None) -> Problem:
+    def problem(self, is_mixture: bool, f: Closure | None) -> Problem:
         """Return the problem of averaging ``f``."""
-        proposal = self.proposal if is_mixed else self.proposal.first()
+        proposal = self.proposal if is_mixture else self.proposal.resized(1)
         natural = None if f is None else _OnNaturalScale(self.model.space, f)
         return Problem(proposal, natural, self.model, "Posterior.expect", self_normalized=True)
 
@@ -63,6 +63,10 @@ class Source(NamedTuple):
 class _OnNaturalScale:
     space: Space
     f: Closure
+
+    @property
+    def output(self) -> PyTree:
+        return self.f.output
 
     def __call__(self, z: jax.Array) -> PyTree:
         return self.f(self.space.natural(z))
@@ -141,14 +145,14 @@ def _laplace(source: Source, status: jax.Array) -> Laplace:
 
 
 def _expect(f: Closure, source: Source, status: jax.Array) -> Estimate:
-    result, suspect, findings = either(source.is_mixed, _average, source, status, f)
+    result, suspect, findings = either(source.is_mixture, _average, source, status, f)
     return settle(result, suspect, _examine, (source, status, f, findings), source.settings.throw)
 
 
 @compiled(0)
-def _average(is_mixed: bool, source: Source, status: jax.Array, f: Closure) -> Any:
+def _average(is_mixture: bool, source: Source, status: jax.Array, f: Closure) -> Any:
     settings = source.settings
-    outcome = run(source.key, source.problem(is_mixed, f), settings.plan, settings.throw)
+    outcome = run(source.key, source.problem(is_mixture, f), settings.plan, settings.throw)
     plain = Estimate(*(getattr(outcome.estimate, field.name) for field in fields(Estimate)))
     suspect = outcome.suspect | (status != Status.OK)
     return replace(plain, quantity="posterior mean"), suspect, outcome.findings
@@ -161,7 +165,7 @@ def _examine(source: Source, status: jax.Array, f: Closure, findings: faults.Fin
 
 def _read(stage: Callable[..., PyTree], source: Source, status: jax.Array, *args: Any) -> PyTree:
     """Compute something from the draws that has no derivative in the model."""
-    return _vouched(either(source.is_mixed, stage, lax.stop_gradient(source), *args), source, status)
+    return _vouched(either(source.is_mixture, stage, lax.stop_gradient(source), *args), source, status)
 
 
 @jax.jit
@@ -181,17 +185,17 @@ def _no_derivative(throw: bool, model: Model) -> jax.Array:
     return jnp.nan * sum(jnp.sum(leaf) for leaf in jax.tree.leaves(model) if leaf.dtype.kind == "f")
 
 
-def _pool(is_mixed: bool, source: Source, key: jax.Array, size: Plan) -> tuple[jax.Array, jax.Array]:
+def _pool(is_mixture: bool, source: Source, key: jax.Array, size: Plan) -> tuple[jax.Array, jax.Array]:
     """Return flat draws on the natural scale, and weights that sum to one."""
-    z, log_weights = weighted_draws(key, source.problem(is_mixed, None), size)
+    z, log_weights = weighted_draws(key, source.problem(is_mixture, None), size)
     return jax.vmap(source.model.space.constrain)(z)[0], jax.nn.softmax(log_weights)
 
 
 @compiled(0)
-def _quantiles(is_mixed: bool, source: Source, q: jax.Array) -> PyTree:
+def _quantiles(is_mixture: bool, source: Source, q: jax.Array) -> PyTree:
     own = source.settings.plan
     size = own if own.draws <= _QUANTILE_DRAWS else plan(_QUANTILE_DRAWS, "sobol", 1)
-    x, weights = _pool(is_mixed, source, source.key, size)
+    x, weights = _pool(is_mixture, source, source.key, size)
     x = jnp.where(weights[:, None] > 0, x, x[jnp.argmax(weights)][None])
 
     def column(values: jax.Array) -> jax.Array:
@@ -204,9 +208,9 @@ def _quantiles(is_mixed: bool, source: Source, q: jax.Array) -> PyTree:
 
 
 @compiled(0)
-def _resample(is_mixed: bool, source: Source, key: jax.Array, pool: Plan, wanted: Plan) -> PyTree:
+def _resample(is_mixture: bool, source: Source, key: jax.Array, pool: Plan, wanted: Plan) -> PyTree:
     for_pool, for_offset, for_order = jax.random.split(key, 3)
-    x, weights = _pool(is_mixed, source, for_pool, pool)
+    x, weights = _pool(is_mixture, source, for_pool, pool)
     # Systematic resampling repeats a draw only if its weight is over one in n.
     ends = jnp.cumsum(weights)
     marks = (jnp.arange(wanted.draws) + jax.random.uniform(for_offset)) / wanted.draws

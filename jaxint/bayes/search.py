@@ -8,12 +8,11 @@ import numpy as np
 
 from jaxint.approximation.mode import MAX_STEPS, NEWTON_SIZE, Quadratic, find_mode
 from jaxint.approximation.model import Model
-from jaxint.bayes.proposal import Proposal
+from jaxint.bayes.proposal import MAX_COMPONENTS, Proposal
 from jaxint.core.arrays import dot
 from jaxint.core.batching import in_chunks
-from jaxint.core.compiling import compiled
+from jaxint.core.compiling import Effort, compiled
 
-MAX_MODES = 4
 _FURTHER_STEPS = 60
 _NEGLIGIBLE = np.log(1e-6)
 
@@ -40,13 +39,14 @@ def _offsets(size: int) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate([np.zeros((1, size)), offsets]), np.append(0, ranks)[:, None]
 
 
-@compiled()
+@compiled(effort=Effort.SOME)
 def find_modes(model: Model, start: jax.Array) -> Modes:
     """Climb from ``start`` and from spread-out places around it."""
     footprint = model.footprint()
     offsets, ranks = (array.astype(start.dtype) for array in _offsets(len(start)))
     limits = np.where(np.arange(len(ranks)), _FURTHER_STEPS, MAX_STEPS).astype(np.int32)
 
+    @jax.jit
     def climb(model: Model, start: jax.Array, limit: jax.Array) -> Quadratic:
         return find_mode(model, start, footprint, max_steps=limit)[0]
 
@@ -79,17 +79,17 @@ def _distinct(model: Model, ends: Quadratic) -> Modes:
     masses -= masses.max()
 
     order = jnp.argsort(-masses)
-    kept, spare = order[:MAX_MODES], order[MAX_MODES:]
+    kept, spare = order[:MAX_COMPONENTS], order[MAX_COMPONENTS:]
     is_held = masses[kept] > _NEGLIGIBLE
     kept = jnp.where(is_held, kept, kept[0])
     # Three or more equal modes point to a symmetry. If one was reached once, others were not.
     is_tied = masses > -0.01
     is_symmetric = (is_tied.sum() > 2) & jnp.any(is_tied & (is_same.sum(1) == 1))
-    log_dets = jax.vmap(lambda q: q.log_det)(ends)
+    upper = jnp.linalg.qr(factors[kept].mT, mode="r")
+    lower = (upper * jnp.sign(jnp.diagonal(upper, axis1=1, axis2=2))[..., None]).mT
     shares = is_held.astype(masses.dtype) / is_held.sum()
-    arrays = [array[kept] for array in (ends.point, factors, inverses, log_dets)]
     return Modes(
-        Proposal(model.space, shares, *arrays),
+        Proposal(space=model.space, caution=jnp.zeros(()), shares=shares, centres=ends.point[kept], factors=lower),
         is_mixed=is_held[1],
         is_crowded=is_symmetric | jnp.any(masses[spare] > np.log(1e-4)),
         top=jax.tree.map(lambda array: array[kept[0]], ends),

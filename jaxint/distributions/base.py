@@ -28,6 +28,7 @@ class Distribution:
 
     fields: ClassVar[tuple[str, ...]] = ()
     settings: ClassVar[tuple[str, ...]] = ()
+    is_defensive: ClassVar[bool] = False  # fitted to its target, and with tails heavier than it
 
     def __init_subclass__(cls) -> None:
         keys = [jax.tree_util.GetAttrKey(name) for name in cls.fields]

@@ -12,12 +12,16 @@ from jaxint.core.status import Status, flag
 from jaxint.core.structure import Trait
 from jaxint.sampling import pareto
 from jaxint.sampling.points import Plan
-from jaxint.sampling.problem import Problem
+from jaxint.sampling.problem import Answer, Problem
 from jaxint.sampling.stream import Totals
 from jaxint.sampling.tally import LogMoments, Spread
 
 _WITNESSES = 20  # the fewest terms that must carry the variance
 _SMALL_SAMPLE = 64
+FEW_WITNESSES = 1.5  # how much wider an error must be to stand on fewer
+_BEARABLE = 0.02  # the largest such error, in nats
+_FAR_TAIL = 10  # errors' worth of unreached tail past which the error bar is void
+_MISSED = 1e-3  # the share of the integral outside the support past which there is no answer
 
 
 class Reading(NamedTuple):
@@ -47,10 +51,7 @@ def assess(problem: Problem, plan: Plan, totals: Totals, traits: list[Trait]) ->
     if totals.weights is not None and totals.slots is not None:
         k, is_heavy = pareto.tail_index(totals.slots, totals.weights.peak, plan.draws)
         normalizer = _log_reading(totals.weights, counts, plan, Trait.VARIES)
-        collapsed = is_heavy | (normalizer.status == Status.HEAVY_TAIL)
-        collapsed |= totals.weights.peak == -jnp.inf
-        status = jnp.maximum(normalizer.status, flag(collapsed, Status.COLLAPSED_WEIGHTS))
-        normalizer = normalizer._replace(status=status)
+        normalizer = _judge_weights(normalizer, is_heavy, problem.dist.is_defensive)
         weights, squares = totals.weights.moments.totals(counts)
         ess = jnp.where(squares > 0, weights.sum() ** 2 / squares, 0)
         if problem.is_ratio:
@@ -67,6 +68,23 @@ def assess(problem: Problem, plan: Plan, totals: Totals, traits: list[Trait]) ->
     if normalizer is not None and problem.self_normalized:
         values = [_divided(reading, normalizer, problem.log) for reading in values]
     return Readings(values, normalizer, ess, k)
+
+
+def _judge_weights(normalizer: Reading, is_heavy: jax.Array, is_defensive: bool) -> Reading:
+    """Void the error if a few weights dominate.
+
+    A defensive proposal bounds the weights, so there a few that are still a small part of the total
+    only widen the error.
+    """
+    error, is_dominated = normalizer.error, normalizer.status == Status.HEAVY_TAIL
+    collapsed = is_heavy | is_dominated
+    if is_defensive:
+        error *= jnp.where(is_heavy, 3, jnp.where(is_dominated, FEW_WITNESSES, 1))
+        collapsed &= error > _BEARABLE
+    collapsed |= normalizer.value == -jnp.inf
+    status = jnp.where(is_dominated, 0, normalizer.status)
+    status = jnp.maximum(status, flag(collapsed, Status.COLLAPSED_WEIGHTS))
+    return normalizer._replace(error=error, status=status)
 
 
 def _reading(spread: Spread, plan: Plan, trait: Trait, noise: Any = 1.0) -> Reading:
@@ -124,7 +142,42 @@ def _divided(reading: Reading, normalizer: Reading, is_log: bool) -> Reading:
     )
 
 
-def widened(reading: Reading, shift: jax.Array, doubt: jax.Array) -> Reading:
+def _widened(reading: Reading, shift: jax.Array, doubt: jax.Array) -> Reading:
     """Allow for a part of the integral that the points left out."""
     error = jnp.hypot(reading.error, jnp.where(jnp.isnan(shift), math.inf, shift))
     return reading._replace(error=error, status=jnp.where(reading.status, reading.status, doubt))
+
+
+def allow_for_tails(problem: Problem, readings: Readings, shift: Answer) -> Readings:
+    """Widen the errors by what the unreached tails would add, or void them if that is much."""
+
+    def allow(reading: Reading, shift: jax.Array, status: Status) -> Reading:
+        return _widened(reading, shift, flag(~(shift <= _FAR_TAIL * reading.error), status))
+
+    pairs = zip(readings.values, jax.tree.leaves(shift.value), strict=True)
+    values = [allow(reading, own, Status.HEAVY_TAIL) for reading, own in pairs]
+    normalizer = readings.log_normalizer
+    if normalizer is not None:
+        normalizer = allow(normalizer, shift.log_normalizer, Status.COLLAPSED_WEIGHTS)
+        if problem.self_normalized:
+            values = [r._replace(status=jnp.maximum(r.status, normalizer.status)) for r in values]
+    return readings._replace(values=values, log_normalizer=normalizer)
+
+
+def allow_for_support(
+    problem: Problem, readings: Readings, shift: Answer
+) -> tuple[Readings, jax.Array]:
+    """Do likewise for mass outside the proposal's support, and say if it spoils the result.
+
+    With a normalised target it may spoil the normaliser alone, since ``f`` may be zero there.
+    """
+    every: list[Any] = [readings.log_normalizer, *readings.values]
+    pairs = list(zip(every, jax.tree.leaves(shift), strict=True))
+    large = [own > _MISSED * reading.scale for reading, own in pairs]
+    normalizer, *values = (
+        _widened(reading, own, flag(is_large, Status.PARTIAL_COVER))
+        for (reading, own), is_large in zip(pairs, large, strict=True)
+    )
+    vital = large if problem.self_normalized or problem.f is None else large[1:]
+    matters = jnp.any(jnp.stack([is_large.any() for is_large in vital]))
+    return readings._replace(values=values, log_normalizer=normalizer), matters

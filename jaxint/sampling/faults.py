@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxint.core.arrays import PyTree
 from jaxint.core.batching import map_points
+from jaxint.core.compiling import Effort, compiled
 from jaxint.core.failure import Verdict, show
 from jaxint.core.status import Status, flag, gravest
 from jaxint.sampling.points import Plan, Points
@@ -31,7 +32,7 @@ def is_suspect(problem: Problem, findings: Findings) -> jax.Array:
     return jnp.any(jnp.stack(signs + ([findings.missed[0]] if findings.missed else [])))
 
 
-@jax.jit
+@compiled(effort=Effort.LITTLE)
 def examine(key: jax.Array, problem: Problem, plan: Plan, findings: Findings) -> Verdict:
     """Judge the first faulty point of each replicate, the parameters and the support."""
     broken = problem.broken_requirements()

@@ -21,7 +21,7 @@ from jaxint.core.failure import IntegrationError, Verdict, show, trust
 from jaxint.core.status import Status, flag
 from jaxint.core.structure import Trait, traits
 from jaxint.distributions.base import Distribution
-from jaxint.sampling.points import Points
+from jaxint.sampling.points import spare_points
 from jaxint.sampling.problem import Problem
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def inspect_run(throw: bool, run: "Run", moving: list[bool], order: int) -> jax.
 def _search(run: "Run", moving: list[bool], order: int) -> tuple[jax.Array, PyTree]:
     problem, dtype = run.problem, working_dtype()
     count = min(max(run.plan.draws // 256, 2), 64) * 8
-    tails, keys = Points.of(run.key, run.plan, problem.dist.dimension).spare(count * len(_TRIALS))
+    tails, keys = spare_points(run.key, count * len(_TRIALS), problem.dist.dimension)
     # Every fourth draw goes further out, to meet the edges of rare events.
     power = np.where(np.arange(len(tails)) % 4, 1, 2).astype(dtype)[:, None]
     tails = jnp.copysign(0.5 * (2 * jnp.abs(tails)) ** power, tails)

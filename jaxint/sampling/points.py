@@ -115,14 +115,6 @@ class Points:
         words = None if self.scrambled is None else sobol.words_at(self.scrambled, index)
         return self._finish(index, words)
 
-    def spare(self, count: int) -> tuple[jax.Array, jax.Array]:
-        """Return (point, coordinate) tails and keys of iid points that the estimate never uses."""
-        seed = self.key_seeds[0][0], self.key_seeds[1][0]
-        columns = len(self.seeds[0]) + 1
-        counters = np.uint32(_MAX_LENGTH) + lax.iota(np.uint32, count * columns)
-        high, low = splitmix(seed, counters.reshape(count, columns))
-        return signed_tails(high[:, 1:], low[:, 1:]), _keys((high[:, 0], low[:, 0]))
-
     def inside(self, start: Any, width: int) -> jax.Array | None:
         """Say which points of a block are among the plan's, or None if all of every block are."""
         if self.plan.draws % (self.plan.replicates * width) == 0:
@@ -138,6 +130,13 @@ class Points:
             high = words ^ shift
         key_seeds = self.key_seeds[0][:, None], self.key_seeds[1][:, None]
         return Block(signed_tails(high, low), _keys(splitmix(key_seeds, index)))
+
+
+def spare_points(key: jax.Array, count: int, dimension: int) -> tuple[jax.Array, jax.Array]:
+    """Return (point, coordinate) tails and keys of iid points that no estimate uses."""
+    counters = np.uint32(_MAX_LENGTH) + lax.iota(np.uint32, count * (dimension + 1))
+    high, low = splitmix(seed_of(key), counters.reshape(count, dimension + 1))
+    return signed_tails(high[:, 1:], low[:, 1:]), _keys((high[:, 0], low[:, 0]))
 
 
 def _keys(words: Word) -> jax.Array:

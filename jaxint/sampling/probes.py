@@ -11,10 +11,10 @@ from jaxint.core.arrays import PyTree
 from jaxint.core.batching import map_points
 from jaxint.distributions.base import Distribution
 from jaxint.distributions.supports import Integers, Interval
-from jaxint.sampling.points import Points
+from jaxint.sampling.points import Plan, spare_points
 from jaxint.sampling.problem import Answer, Problem, Terms
 
-_POINTS = 256
+POINTS = 256
 _DEPTH = 25.0  # how far past the sample's reach to look, in nats of tail probability
 _STRETCHES = (1 / 16, 1.0, 8.0, 64.0)
 
@@ -33,17 +33,17 @@ def _influence(problem: Problem, terms: Terms, answer: Answer) -> Answer:
     return problem.influence(problem.screen(terms)[0], answer)
 
 
-def beyond_reach(problem: Problem, points: Points, answer: Answer, footprint: int) -> Answer:
+def beyond_reach(key: jax.Array, problem: Problem, plan: Plan, answer: Answer, footprint: int) -> Answer:
     """Estimate what the tails add from so far out that a sample is unlikely to have been there.
 
     One coordinate at a time goes into its tail, by a quadrature rule in the log of the probability.
     """
     dimension = problem.dist.dimension
-    faces = min(2 * dimension, _POINTS // 2)
-    depths = min(_POINTS // faces, 32)
+    faces = min(2 * dimension, POINTS // 2)
+    depths = min(POINTS // faces, 32)
     depth, face = np.divmod(np.arange(faces * depths), faces)
     root = (depth + 0.5) / depths
-    far = np.exp(-_DEPTH * root**2) / (2 * dimension * points.plan.draws)
+    far = np.exp(-_DEPTH * root**2) / (2 * dimension * plan.draws)
     weights = far * 2 * _DEPTH * root / depths * (2 * dimension / faces)
     coordinate = face // 2 * dimension // (faces // 2)
 
@@ -52,7 +52,7 @@ def beyond_reach(problem: Problem, points: Points, answer: Answer, footprint: in
         own = _influence(problem, problem.terms(tails, key), answer)
         return jax.tree.map(jnp.subtract, own, problem.mean_influence(answer))
 
-    tails, keys = points.spare(len(far))
+    tails, keys = spare_points(key, len(far), dimension)
     signed = np.where(face % 2, -far, far).astype(tails.dtype)
     influences = map_points(evaluate, footprint, tails, keys, coordinate, signed)
     return _shift(problem, answer, influences, weights)
@@ -70,7 +70,7 @@ def _is_set(node: Any) -> bool:
 
 
 def outside_support(
-    problem: Problem, points: Points, answer: Answer, footprint: int
+    key: jax.Array, problem: Problem, plan: Plan, answer: Answer, footprint: int
 ) -> Outside | None:
     """Reflect draws across the finite ends of the proposal's support, and weigh them there.
 
@@ -105,10 +105,10 @@ def outside_support(
         x = structure.unflatten(leaves)
         return _influence(problem, problem.terms_at(x, log_proposal), answer), x
 
-    count = min(max(points.plan.draws // 4, 32), _POINTS) // 32 * 32
+    count = min(max(plan.draws // 4, 32), POINTS) // 32 * 32
     index = np.arange(count)
     face = index % faces if faces <= count else index * faces // count
-    tails, keys = points.spare(count)
+    tails, keys = spare_points(key, count, problem.dist.dimension)
     stretch = np.array(_STRETCHES, tails.dtype)[(index // faces + index % faces) % len(_STRETCHES)]
     influences, xs = map_points(evaluate, footprint, tails, keys, face, stretch)
     densest = jnp.argmax(influences.log_normalizer)

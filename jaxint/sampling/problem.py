@@ -62,6 +62,10 @@ class Problem:
         """Return the size of the widest array that one point needs."""
         return footprint_of(self.terms, *self.example())
 
+    def output(self) -> PyTree:
+        """Return the shape and dtype of each leaf of the result of ``f``."""
+        return None if self.f is None else self.f.output
+
     def example(self) -> tuple[jax.Array, jax.Array]:
         """Return the tails and key of some point, for tracing."""
         tails = jnp.full(self.dist.dimension, 0.25, working_dtype())

@@ -1,15 +1,19 @@
 """The one loop that streams points through a problem, block by block."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxint.core.arrays import PyTree, working_dtype
+from jaxint.core.arrays import working_dtype
+from jaxint.core.batching import in_chunks
 from jaxint.core.block_sum import block_width, fold_blocks
+from jaxint.core.compiling import compiled
 from jaxint.sampling import pareto
-from jaxint.sampling.points import Points, indices, over_block
+from jaxint.sampling.points import Plan, Points, indices, over_block
 from jaxint.sampling.problem import Problem
 from jaxint.sampling.tally import LogMoments, Moments
 
@@ -33,10 +37,17 @@ def block_footprint(problem_footprint: int, replicates: int) -> int:
     return replicates * max(problem_footprint, _CPU_WIDTH)
 
 
-def stream(problem: Problem, points: Points, shapes: PyTree, footprint: int) -> Totals:
-    """Evaluate the problem at all the points; ``shapes`` describes the result of ``f``."""
-    plan = points.plan
-    width = block_width(plan.length, block_footprint(footprint, plan.replicates))
+@compiled()
+def stream(key: jax.Array, problem: Problem, plan: Plan) -> Totals:
+    """Evaluate the problem at all the points. The totals carry no derivatives."""
+    problem = lax.stop_gradient(problem).prepared(plan.draws)
+    footprint = block_footprint(problem.footprint(), plan.replicates)
+    width = block_width(plan.length, footprint)
+    return in_chunks(partial(_stream, width), footprint * width)(key, problem, plan)
+
+
+def _stream(width: int, key: jax.Array, problem: Problem, plan: Plan) -> Totals:
+    points = Points.of(key, plan, problem.dist.dimension)
 
     # XLA repeats cheap work for each of its uses, but never a division. This one is by 1, in a form
     # that XLA cannot see through, so the user's function runs once for each point.
@@ -70,10 +81,11 @@ def stream(problem: Problem, points: Points, shapes: PyTree, footprint: int) -> 
         return Totals(tallies, weights, slots, *firsts, totals.has_dropped | (mask & ~counts).any())
 
     kind = LogMoments if problem.log else Moments
+    shapes = jax.tree.leaves(problem.output())
     is_weighted = problem.target is not None
     nowhere = jnp.full(plan.replicates, NOWHERE)
     empty = Totals(
-        [kind.empty(leaf.shape, leaf.dtype, plan.replicates) for leaf in jax.tree.leaves(shapes)],
+        [kind.empty(leaf.shape, leaf.dtype, plan.replicates) for leaf in shapes],
         LogMoments.empty((), working_dtype(), plan.replicates) if is_weighted else None,
         pareto.empty_slots(plan, working_dtype()) if is_weighted else None,
         nowhere,
