@@ -17,3 +17,34 @@ from jaxint.distributions.supports import Integers, Interval
 from jaxint.sampling.draws import sample
 from jaxint.sampling.driver import WeightedEstimate
 from jaxint.sampling.estimators import importance, monte_carlo
+
+__all__ = [
+    "Bernoulli",
+    "Beta",
+    "Categorical",
+    "Cauchy",
+    "Distribution",
+    "Estimate",
+    "Exponential",
+    "Gamma",
+    "Integers",
+    "IntegrationError",
+    "Interval",
+    "Key",
+    "Laplace",
+    "LogNormal",
+    "Mixture",
+    "MultivariateNormal",
+    "Normal",
+    "Poisson",
+    "Posterior",
+    "Status",
+    "StudentT",
+    "Uniform",
+    "WeightedEstimate",
+    "importance",
+    "laplace",
+    "monte_carlo",
+    "posterior",
+    "sample",
+]

@@ -188,7 +188,9 @@ def _fit_at(model: Model, peak: Peak) -> Fit:
     """Return the approximation at a peak, differentiable in the model."""
     top = peak.quadratic
     values = top.point, dot(top.factor, top.factor.T), top.log_mass
-    centre, covariance, log_mass = with_derivatives(values, _formula, (model, top.point, top.factor))
+    centre, covariance, log_mass = with_derivatives(
+        values, _formula, (model, top.point, top.factor)
+    )
     evals = peak.steps + 2 * (len(centre) + _DIAGONALS * (len(centre) > 1))
     evidence = Estimate(
         log_mass, peak.error, evals, peak.status, None, math.inf, "log evidence", "Laplace"

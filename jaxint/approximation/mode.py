@@ -68,7 +68,9 @@ class Quadratic(NamedTuple):
     @property
     def inverse_factor(self) -> jax.Array:
         """The inverse of ``factor``."""
-        return jnp.sqrt(self.stiffness)[:, None] * (self.axes.T / self.units[None] / self.units[None])
+        return jnp.sqrt(self.stiffness)[:, None] * (
+            self.axes.T / self.units[None] / self.units[None]
+        )
 
     @property
     def log_det(self) -> jax.Array:
@@ -101,7 +103,9 @@ def _expand(density: LogDensity, z: jax.Array, radius: jax.Array, footprint: int
     scaled = -hessian * units[:, None] * units[None, :]
     is_finite = jnp.isfinite(value + jnp.sum(scaled + (gradient * units)[None, :]))
     scaled = jnp.where(is_finite, scaled, 0)
-    curvatures, vectors = (scaled[0], jnp.ones_like(scaled)) if len(z) == 1 else jnp.linalg.eigh(scaled)
+    curvatures, vectors = (
+        (scaled[0], jnp.ones_like(scaled)) if len(z) == 1 else jnp.linalg.eigh(scaled)
+    )
     axes = units[:, None] * vectors
     slopes = jnp.sum(axes * gradient[:, None], 0)
     return Quadratic(z, jnp.where(is_finite, value, -jnp.inf), axes, slopes, curvatures, units)

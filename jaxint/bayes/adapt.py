@@ -21,7 +21,8 @@ from jaxint.sampling.points import REPLICATES, Plan, Points, over_block
 from jaxint.sampling.stream import block_footprint
 
 _MAX_ROUNDS = 32
-_GOOD = 0.8  # a share of effective draws that further rounds would hardly raise
+_GOOD = 0.7  # a share of effective draws that further rounds would hardly raise
+_HEAVIEST = 8  # the most that a good round's largest weight is above its mean
 _USABLE = 0.1
 
 
@@ -78,10 +79,11 @@ def _rounds(draws: int, footprint: int, key: jax.Array, model: Model, first: Pro
         weights = jnp.exp(sample.log_weights - sample.log_weights.max())
         efficiency = weights.sum() ** 2 / (weights * weights).sum() / draws
 
-        is_good, rounds = efficiency > _GOOD, state.rounds + 1
+        is_good = (efficiency > _GOOD) & (weights.mean() > 1 / _HEAVIEST)
+        rounds = state.rounds + 1
         # The first round judges the Laplace fit, and the second a fit by moments.
         caution = jnp.where(is_good | (rounds == 1), proposal.caution, 1)
-        proposal = _refit(proposal, sample).changed(caution=caution)
+        proposal = _refit(proposal, sample, efficiency < _USABLE).changed(caution=caution)
         if components > 1:
             proposal = _recruit(proposal, sample, ~is_good)
         has_settled = (efficiency > _USABLE) & (efficiency < 1.1 * state.efficiency)
@@ -92,13 +94,14 @@ def _rounds(draws: int, footprint: int, key: jax.Array, model: Model, first: Pro
     return lax.while_loop(lambda state: ~state.is_done, improve, start).proposal
 
 
-def _refit(proposal: Proposal, sample: _Sample) -> Proposal:
+def _refit(proposal: Proposal, sample: _Sample, is_collapsed: jax.Array) -> Proposal:
     y = sample.standardised
     components, size, _ = y.shape
     # Capping the largest weights keeps enough points alive while the weights are collapsed.
     logs = sample.log_weights - sample.log_weights.max()
     top = lax.top_k(jnp.maximum(logs, -1e37).astype(np.float32), 16 + 2 * size)[0]
-    capped = jnp.exp(jnp.minimum(logs - lax.optimization_barrier(top)[-1], 0))
+    cap = jnp.where(is_collapsed, lax.optimization_barrier(top)[-1], 0)
+    capped = jnp.exp(jnp.minimum(logs - cap, 0))
     # Far points count for less, since the posterior's variance need not exist.
     pull = jnp.minimum(1, (36 + 4 * size) / jnp.sum(y * y, 1))
     weights = capped[None] * sample.memberships * pull

@@ -17,7 +17,7 @@ from jaxint.bayes.search import Modes, find_modes
 from jaxint.core.arrays import PyTree, choice, count
 from jaxint.core.batching import either
 from jaxint.core.bits import as_key
-from jaxint.core.compiling import Effort, compiled
+from jaxint.core.compiling import Effort, compiled, pipelined
 from jaxint.core.estimate import Estimate
 from jaxint.core.failure import Verdict, settle, show
 from jaxint.core.status import Status, flag, gravest
@@ -81,8 +81,7 @@ def posterior(
     model, start = model_of(log_joint, init, support, args, "log_joint", MAX_PARAMETERS)
     settings = Settings(plan(n, "sobol", len(start) + 2), throw)
 
-    modes = find_modes(model, start)
-    fitted = _fit(1, key, model, modes.proposal, modes, settings)
+    modes, fitted = _first_attempt(key, model, start, settings)
     fitted = either(fitted.needs_mixture, _escalate, key, model, modes, settings, fitted)
     clues = key, model, start, modes, settings, fitted
     summary = settle(fitted.summary, fitted.suspect, _examine, clues, throw)
@@ -140,6 +139,14 @@ def _fit(
     return _summarise(key, problem, stream(key, problem, settings.plan), modes, settings)
 
 
+@pipelined
+def _first_attempt(
+    key: jax.Array, model: Model, start: jax.Array, settings: Settings
+) -> tuple[Modes, _Fitted]:
+    modes = find_modes(model, start)
+    return modes, _fit(1, key, model, modes.proposal, modes, settings)
+
+
 def _escalate(
     is_needed: bool, key: jax.Array, model: Model, modes: Modes, settings: Settings, single: _Fitted
 ) -> _Fitted:
@@ -147,7 +154,9 @@ def _escalate(
     if not is_needed:
         return single
     start = _select(modes.is_mixed, modes.proposal, single.proposal)
-    return _select(single.needs_mixture, _fit(MAX_COMPONENTS, key, model, start, modes, settings), single)
+    return _select(
+        single.needs_mixture, _fit(MAX_COMPONENTS, key, model, start, modes, settings), single
+    )
 
 
 @compiled(effort=Effort.LITTLE)
@@ -166,9 +175,8 @@ def _summarise(
     evidence = replace(weighted.log_normalizer, quantity="log evidence")
     first, second = weighted.value
     variance = jnp.maximum(second - jnp.square(first - problem.f.origin()), 0)
-    is_ok = outcome.statuses == Status.OK
-    # A variance that the replicates agree on exists, and then so does the mean.
-    has_variance = is_ok[1] | (weighted.replicates[1].std(-1) < 0.25 * variance)
+    # A variance that is known this well exists, and then so does the mean.
+    has_variance = outcome.errors[1] < 0.1 * second
     is_vouched = has_variance & (outcome.statuses[0] == Status.HEAVY_TAIL)
     error = jnp.where(is_vouched, FEW_WITNESSES * outcome.errors[0], weighted.error[0])
     mean = replace(
@@ -184,7 +192,7 @@ def _summarise(
 
     is_poor = ~evidence.ok | ~(weighted.ess >= _FEWEST_EFFECTIVE) | modes.is_crowded
     # In few dimensions a mixture is cheap, and uneven weights often hide a curved ridge.
-    is_uneven = weighted.ess < max(0.35, 0.85 * 0.9 ** len(first)) * float(settings.plan.draws)
+    is_uneven = weighted.ess < 0.85 * 0.9 ** len(first) * float(settings.plan.draws)
     return _Fitted(
         summary,
         proposal.resized(MAX_COMPONENTS),
@@ -201,10 +209,13 @@ def _examine(
     key: jax.Array, model: Model, start: jax.Array, modes: Modes, settings: Settings, fit: _Fitted
 ) -> Verdict:
     sampled = faults.examine(key, _problem(model, fit.proposal), settings.plan, fit.findings)
-    # Without a peak the proposal strays so far that any NaN it meets is beside the point.
-    status = jnp.where(fit.is_poor & ~modes.top.is_peak, 0, sampled.status)
+    # Along a flat direction the proposal strays so far that any NaN it meets is beside the point.
+    is_flat = modes.top.is_stationary & ~modes.top.is_peak
+    status = jnp.where(is_flat, flag(sampled.status != 0, Status.POOR_PROPOSAL), sampled.status)
     is_lost = modes.top.value == -jnp.inf
-    status = gravest(status, flag(fit.is_poor, Status.POOR_PROPOSAL), flag(is_lost, Status.NOT_FINITE))
+    status = gravest(
+        status, flag(fit.is_poor, Status.POOR_PROPOSAL), flag(is_lost, Status.NOT_FINITE)
+    )
     facts = {
         "layout": model.space.layout,
         "start": start,

@@ -40,7 +40,9 @@ class Standard:
         choice, z = tails[0], normal_quantile(tails[1:])
         is_heavy = (choice > 0) & (choice < _HEAVY)
         chi = -jnp.log1p(jnp.where(is_heavy, -choice / _HEAVY, -0.5))
-        return z * jnp.sqrt(jnp.where(is_heavy, 1 / chi, self.variance * (1 + self.stretch * z * z)))
+        return z * jnp.sqrt(
+            jnp.where(is_heavy, 1 / chi, self.variance * (1 + self.stretch * z * z))
+        )
 
     def log_prob(self, y: jax.Array) -> jax.Array:
         """Return the log density of each row."""

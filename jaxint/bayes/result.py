@@ -126,7 +126,9 @@ class Posterior:
         pool = plan(max(4 * n, 2**15), "sobol", dimension)
         check_room(pool, dimension)
         wanted = Plan(False, n, 1)
-        return self._each(lambda source, status: _read(_resample, source, status, key, pool, wanted))
+        return self._each(
+            lambda source, status: _read(_resample, source, status, key, pool, wanted)
+        )
 
     def _each(self, method: Callable[[Source, jax.Array], Any]) -> Any:
         for _ in range(jnp.ndim(self.status)):
@@ -165,7 +167,9 @@ def _examine(source: Source, status: jax.Array, f: Closure, findings: faults.Fin
 
 def _read(stage: Callable[..., PyTree], source: Source, status: jax.Array, *args: Any) -> PyTree:
     """Compute something from the draws that has no derivative in the model."""
-    return _vouched(either(source.is_mixture, stage, lax.stop_gradient(source), *args), source, status)
+    return _vouched(
+        either(source.is_mixture, stage, lax.stop_gradient(source), *args), source, status
+    )
 
 
 @jax.jit
@@ -185,7 +189,9 @@ def _no_derivative(throw: bool, model: Model) -> jax.Array:
     return jnp.nan * sum(jnp.sum(leaf) for leaf in jax.tree.leaves(model) if leaf.dtype.kind == "f")
 
 
-def _pool(is_mixture: bool, source: Source, key: jax.Array, size: Plan) -> tuple[jax.Array, jax.Array]:
+def _pool(
+    is_mixture: bool, source: Source, key: jax.Array, size: Plan
+) -> tuple[jax.Array, jax.Array]:
     """Return flat draws on the natural scale, and weights that sum to one."""
     z, log_weights = weighted_draws(key, source.problem(is_mixture, None), size)
     return jax.vmap(source.model.space.constrain)(z)[0], jax.nn.softmax(log_weights)
@@ -215,4 +221,6 @@ def _resample(is_mixture: bool, source: Source, key: jax.Array, pool: Plan, want
     ends = jnp.cumsum(weights)
     marks = (jnp.arange(wanted.draws) + jax.random.uniform(for_offset)) / wanted.draws
     chosen = jnp.searchsorted(ends, jnp.maximum(marks * ends[-1], jnp.finfo(ends.dtype).tiny))
-    return jax.vmap(source.model.space.layout.unflatten)(x[jax.random.permutation(for_order, chosen)])
+    return jax.vmap(source.model.space.layout.unflatten)(
+        x[jax.random.permutation(for_order, chosen)]
+    )

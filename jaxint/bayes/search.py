@@ -89,7 +89,13 @@ def _distinct(model: Model, ends: Quadratic) -> Modes:
     lower = (upper * jnp.sign(jnp.diagonal(upper, axis1=1, axis2=2))[..., None]).mT
     shares = is_held.astype(masses.dtype) / is_held.sum()
     return Modes(
-        Proposal(space=model.space, caution=jnp.zeros(()), shares=shares, centres=ends.point[kept], factors=lower),
+        Proposal(
+            space=model.space,
+            caution=jnp.zeros(()),
+            shares=shares,
+            centres=ends.point[kept],
+            factors=lower,
+        ).resized(MAX_COMPONENTS),
         is_mixed=is_held[1],
         is_crowded=is_symmetric | jnp.any(masses[spare] > np.log(1e-4)),
         top=jax.tree.map(lambda array: array[kept[0]], ends),

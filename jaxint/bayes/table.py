@@ -35,7 +35,9 @@ def table(post: "Posterior") -> str:
         numbers = [_rounded(value, spread) for value in (sd[i], *quantiles[i])]
         rows.append([name, with_error(mean[i], error[i]), *numbers])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    lines = [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    ]
     if layout.size > _MAX_ROWS:
         lines.append(f"... and {layout.size - _MAX_ROWS} more")
     evidence = post.log_evidence

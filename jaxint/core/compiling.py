@@ -1,8 +1,10 @@
 """``jax.jit``, with the compiler settings that only an outermost call may have."""
 
+import contextvars
 import enum
 import functools
 from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -10,6 +12,7 @@ from jax.extend.core import get_opaque_trace_state
 
 with jax.core.eval_context():
     _UNTRACED = get_opaque_trace_state()
+_REHEARSAL = contextvars.ContextVar[Executor | None]("rehearsal", default=None)
 
 
 class Effort(enum.Enum):
@@ -41,9 +44,44 @@ def compiled(
 
         @functools.wraps(function)
         def call(*args: Any) -> Any:
-            is_outermost = get_opaque_trace_state() == _UNTRACED
-            return (tuned if is_outermost and jax.default_backend() == "cpu" else inner)(*args)
+            if not _is_outermost_on_cpu():
+                return inner(*args)
+            compiler = _REHEARSAL.get()
+            if compiler is None:
+                return tuned(*args)
+            lowered = tuned.lower(*args)
+            compiler.submit(lowered.compile)
+            return lowered.out_info
 
         return call
 
     return decorate
+
+
+def _is_outermost_on_cpu() -> bool:
+    return get_opaque_trace_state() == _UNTRACED and jax.default_backend() == "cpu"
+
+
+def pipelined(stages: Callable[..., Any]) -> Callable[..., Any]:
+    """Speed up the first call of a function that only passes pytrees between ``compiled`` stages.
+
+    It is first rehearsed on shapes, so that each stage compiles while the next is being traced.
+    """
+
+    @functools.lru_cache(256)
+    def rehearsed(structure: Any, shapes: Any) -> list[bool]:
+        return []
+
+    @functools.wraps(stages)
+    def call(*args: Any) -> Any:
+        leaves, structure = jax.tree.flatten(args)
+        seen = rehearsed(structure, tuple([getattr(leaf, "shape", ()) for leaf in leaves]))
+        if not seen and _is_outermost_on_cpu():
+            seen.append(True)
+            with ThreadPoolExecutor() as compiler:
+                context = contextvars.copy_context()
+                context.run(_REHEARSAL.set, compiler)
+                context.run(stages, *args)
+        return stages(*args)
+
+    return call

@@ -69,7 +69,9 @@ class _Interpreter:
 
     def run(self, closed: ClosedJaxpr, inputs: Sequence[Any]) -> list[Any]:
         jaxpr = closed.jaxpr
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *inputs], strict=True))
+        values = dict(
+            zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *inputs], strict=True)
+        )
 
         def read(var: Any) -> Any:
             return var.val if isinstance(var, Literal) else values[var]

@@ -140,7 +140,9 @@ class Foreign(Distribution):
                 "jaxint: a bare sampler has no density. Pass a distribution with log_prob."
             )
         wanted = self.draw.output
-        return self.density(jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), x, wanted))
+        return self.density(
+            jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), x, wanted)
+        )
 
 
 def _bounds(source: Any) -> Interval | Integers | None:

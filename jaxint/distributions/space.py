@@ -38,7 +38,9 @@ class Layout:
         leaves = self.structure.flatten_up_to(tree)
         xp = jnp if is_traced(leaves) else np
         pairs = zip(leaves, self.shapes, strict=True)
-        return xp.concatenate([xp.broadcast_to(floats(x, "a parameter"), s).ravel() for x, s in pairs])
+        return xp.concatenate(
+            [xp.broadcast_to(floats(x, "a parameter"), s).ravel() for x, s in pairs]
+        )
 
     def unflatten(self, vector: Any) -> PyTree:
         """Split the first axis into leaves."""
@@ -126,15 +128,21 @@ def space_of(init: PyTree, support: Any) -> tuple[Space, Any]:
                 f"{{'tau': (0, jnp.inf)}}, but it is {support!r}."
             )
         prefix = leaf_name(path)
-        matches = [i for i, name in enumerate(names) if f"{name}.".startswith(f"{prefix}.") or not path]
+        matches = [
+            i for i, name in enumerate(names) if f"{name}.".startswith(f"{prefix}.") or not path
+        ]
         if not matches:
             raise ValueError(f"jaxint: support names {prefix!r}, but init has only {names}.")
         for i in matches:
             bounds[i] = (bound.low, bound.high) if isinstance(bound, Interval) else bound
     try:
-        low, high = (layout.flatten(structure.unflatten(ends)) for ends in zip(*bounds, strict=True))
+        low, high = (
+            layout.flatten(structure.unflatten(ends)) for ends in zip(*bounds, strict=True)
+        )
     except ValueError as error:
-        raise ValueError(f"jaxint: each bound must broadcast to its leaf of init: {error}") from None
+        raise ValueError(
+            f"jaxint: each bound must broadcast to its leaf of init: {error}"
+        ) from None
     start = layout.flatten(structure.unflatten(leaves))
     if is_traced((low, high)):
         return Space(layout, low, high, True, True), start
@@ -147,7 +155,9 @@ def space_of(init: PyTree, support: Any) -> tuple[Space, Any]:
     return Space(layout, low, high, bool((ends == 1).any()), bool((ends == 2).any())), start
 
 
-def _check(layout: Layout, holds: np.ndarray, low: np.ndarray, high: np.ndarray, fault: str) -> None:
+def _check(
+    layout: Layout, holds: np.ndarray, low: np.ndarray, high: np.ndarray, fault: str
+) -> None:
     if not holds.all():
         i = int(np.argmin(holds))
         raise ValueError(f"jaxint: {{0}} {fault}.".format(layout.names()[i], low[i], high[i]))

@@ -77,11 +77,11 @@ def _judge_weights(normalizer: Reading, is_heavy: jax.Array, is_defensive: bool)
     only widen the error.
     """
     error, is_dominated = normalizer.error, normalizer.status == Status.HEAVY_TAIL
-    collapsed = is_heavy | is_dominated
+    collapsed = is_dominated
     if is_defensive:
-        error *= jnp.where(is_heavy, 3, jnp.where(is_dominated, FEW_WITNESSES, 1))
+        error *= jnp.where(is_dominated, FEW_WITNESSES, 1)
         collapsed &= error > _BEARABLE
-    collapsed |= normalizer.value == -jnp.inf
+    collapsed |= is_heavy | (normalizer.value == -jnp.inf)
     status = jnp.where(is_dominated, 0, normalizer.status)
     status = jnp.maximum(status, flag(collapsed, Status.COLLAPSED_WEIGHTS))
     return normalizer._replace(error=error, status=status)

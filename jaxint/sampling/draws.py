@@ -28,7 +28,9 @@ from jaxint.sampling.stream import block_footprint
 MAX_KEPT = 2**31
 
 
-def sample(key: jax.Array, dist: Any, n: int, *, method: str = "auto", throw: bool = True) -> PyTree:
+def sample(
+    key: jax.Array, dist: Any, n: int, *, method: str = "auto", throw: bool = True
+) -> PyTree:
     """Return the first ``n`` points that ``monte_carlo`` would use, stacked on a leading axis.
 
     From ``n = 1024`` on they are scrambled Sobol' points by default. Each follows ``dist``, but

@@ -38,7 +38,9 @@ def examine(key: jax.Array, problem: Problem, plan: Plan, findings: Findings) ->
     broken = problem.broken_requirements()
     problem = problem.prepared(plan.draws)
     found = findings.first_faulty != NOWHERE
-    block = Points.of(key, plan, problem.dist.dimension).at(findings.first_faulty[:, None] * found[:, None])
+    block = Points.of(key, plan, problem.dist.dimension).at(
+        findings.first_faulty[:, None] * found[:, None]
+    )
     tails, keys = block.tails[..., 0].T, block.keys[:, 0]
     died, log_weights = _has_died_away(problem, tails, keys)
     counts = found & ~died
@@ -57,7 +59,9 @@ def examine(key: jax.Array, problem: Problem, plan: Plan, findings: Findings) ->
     return Verdict(status, facts, problem.caller, explain)
 
 
-def _has_died_away(problem: Problem, tails: jax.Array, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _has_died_away(
+    problem: Problem, tails: jax.Array, keys: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """Walk from the median out to each point, and see if the terms fade before they break.
 
     Such a point does not count: ``exp(-x) / (1 + exp(-x))**2`` is NaN at -1000. Also returns the
@@ -109,7 +113,7 @@ def explain(status: Status, facts: dict[str, Any]) -> str:
         return (
             f"got {facts['log_weight']} from the log density at {show(facts['point'])}. Keep the "
             "draws to where it is defined, by the support or the proposal, or make it return -inf "
-            "where it does not apply."
+            "where it does not apply. If the point itself has underflowed, use float64."
         )
     return (
         f"got nan or inf from f at {show(facts['point'])}. Draw only from where f is defined, or "

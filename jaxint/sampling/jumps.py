@@ -75,7 +75,9 @@ def _search(run: "Run", moving: list[bool], order: int) -> tuple[jax.Array, PyTr
     footprint = problem.footprint() * (_CELLS + 3)
     zooms = 4 if dtype == np.float32 else 8
     log_size = sum(jnp.abs(z).max() for z in jax.tree.leaves(run.answer.log_normalizer))
-    log_size += sum(jnp.abs(z).max() for z in jax.tree.leaves(run.answer.value if problem.log else ()))
+    log_size += sum(
+        jnp.abs(z).max() for z in jax.tree.leaves(run.answer.value if problem.log else ())
+    )
     noise = np.finfo(dtype).eps * (4096 + 32 * log_size)
 
     def trial(inputs: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[jax.Array, PyTree]:
@@ -90,13 +92,17 @@ def _search(run: "Run", moving: list[bool], order: int) -> tuple[jax.Array, PyTr
             floor = noise * (1 + jnp.nanmax(jnp.abs(heights)) + jnp.nanmin(jnp.abs(steps)) / width)
             return jnp.where(jnp.isfinite(rough + floor), rough, 0), jnp.nan_to_num(floor, nan=1.0)
 
-        rough, floor = map_points(lambda *point: roughness(-1.0, 2.0, *point), footprint, tails, keys)
+        rough, floor = map_points(
+            lambda *point: roughness(-1.0, 2.0, *point), footprint, tails, keys
+        )
         sharpness = rough.max(1) / (rough.min(1) + floor)
         _, peers = lax.top_k(sharpness.astype(np.float32), _PEERS)
 
         def zoom(interval: tuple[jax.Array, jax.Array], _: None) -> Any:
             low, width = interval
-            rough, floor = jax.vmap(roughness, (None, None, 0, 0))(low, width, tails[peers], keys[peers])
+            rough, floor = jax.vmap(roughness, (None, None, 0, 0))(
+                low, width, tails[peers], keys[peers]
+            )
             narrower = low + width / _CELLS * jnp.argmax(rough[0]), width / _CELLS
             return narrower, (rough.max(1), floor)
 
@@ -130,7 +136,9 @@ def _path(run: "Run", moving: list[bool], reach: jax.Array, order: int) -> Calla
     blend = jax.tree.map(lambda s: scattered(s) / jnp.where(s > 0, s, 1), run.scale)
 
     def height(along: jax.Array, tails: jax.Array, key: jax.Array) -> jax.Array:
-        moved = [(x + along * step).astype(x.dtype) for x, step in zip(free, directions, strict=True)]
+        moved = [
+            (x + along * step).astype(x.dtype) for x, step in zip(free, directions, strict=True)
+        ]
         problem = rebuilt(moved)
         terms, _, faulty = problem.screen(problem.terms(tails, key))
         shares = jax.tree.map(jnp.multiply, problem.influence(terms, run.answer), blend)

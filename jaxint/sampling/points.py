@@ -148,6 +148,8 @@ def indices(start: Any, width: int) -> jax.Array:
     return (start + lax.iota(np.uint32, width))[None]
 
 
-def over_block(function: Any, block: Block, *extras: jax.Array, differentiable: bool = False) -> Any:
+def over_block(
+    function: Any, block: Block, *extras: jax.Array, differentiable: bool = False
+) -> Any:
     """Apply ``function(tails, key, *extras)`` to each point; results end in (replicate, index)."""
     return over_last_axes(function, (*block, *extras), block.keys.shape, differentiable)

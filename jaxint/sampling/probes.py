@@ -33,7 +33,9 @@ def _influence(problem: Problem, terms: Terms, answer: Answer) -> Answer:
     return problem.influence(problem.screen(terms)[0], answer)
 
 
-def beyond_reach(key: jax.Array, problem: Problem, plan: Plan, answer: Answer, footprint: int) -> Answer:
+def beyond_reach(
+    key: jax.Array, problem: Problem, plan: Plan, answer: Answer, footprint: int
+) -> Answer:
     """Estimate what the tails add from so far out that a sample is unlikely to have been there.
 
     One coordinate at a time goes into its tail, by a quadrature rule in the log of the probability.

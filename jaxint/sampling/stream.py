@@ -11,13 +11,14 @@ from jax import lax
 from jaxint.core.arrays import working_dtype
 from jaxint.core.batching import in_chunks
 from jaxint.core.block_sum import block_width, fold_blocks
-from jaxint.core.compiling import compiled
+from jaxint.core.compiling import Effort, compiled
 from jaxint.sampling import pareto
 from jaxint.sampling.points import Plan, Points, indices, over_block
 from jaxint.sampling.problem import Problem
 from jaxint.sampling.tally import LogMoments, Moments
 
 NOWHERE = np.uint32(2**32 - 1)
+_SHORT_RUN = 2**16  # up to here, a faster loop would not repay its compilation
 _CPU_WIDTH = 8  # a CPU block is sized as if a point were this wide at least, to stay in cache
 
 
@@ -37,13 +38,19 @@ def block_footprint(problem_footprint: int, replicates: int) -> int:
     return replicates * max(problem_footprint, _CPU_WIDTH)
 
 
-@compiled()
 def stream(key: jax.Array, problem: Problem, plan: Plan) -> Totals:
     """Evaluate the problem at all the points. The totals carry no derivatives."""
+    return (_long if plan.draws > _SHORT_RUN else _short)(key, problem, plan)
+
+
+def _totals(key: jax.Array, problem: Problem, plan: Plan) -> Totals:
     problem = lax.stop_gradient(problem).prepared(plan.draws)
     footprint = block_footprint(problem.footprint(), plan.replicates)
     width = block_width(plan.length, footprint)
     return in_chunks(partial(_stream, width), footprint * width)(key, problem, plan)
+
+
+_short, _long = (compiled(effort=effort)(_totals) for effort in (Effort.SOME, Effort.FULL))
 
 
 def _stream(width: int, key: jax.Array, problem: Problem, plan: Plan) -> Totals:
@@ -54,7 +61,9 @@ def _stream(width: int, key: jax.Array, problem: Problem, plan: Plan) -> Totals:
     one = (points.key_seeds[0][0] | 1).clip(0, 1).astype(working_dtype())
 
     def evaluate(tails: jax.Array, key: jax.Array, inside: jax.Array) -> Any:
-        terms, counts, faulty = problem.screen(jax.tree.map(lambda y: y / one, problem.terms(tails, key)))
+        terms, counts, faulty = problem.screen(
+            jax.tree.map(lambda y: y / one, problem.terms(tails, key))
+        )
         terms = problem.silenced(terms, inside)
         return terms.log_weight, problem.summands(terms), counts & inside, faulty & inside
 
