@@ -24,7 +24,7 @@ _RESTARTS = 24
 
 
 class Quadratic(NamedTuple):
-    """A log density near a point: ``value + slopes . c - curvatures . c**2 / 2`` at ``axes @ c``."""
+    """A log density near a point: ``value + slopes.c - curvatures.c**2 / 2`` at ``axes @ c``."""
 
     point: jax.Array
     value: jax.Array

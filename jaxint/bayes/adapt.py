@@ -53,7 +53,7 @@ def _rounds(draws: int, footprint: int, key: jax.Array, model: Model, first: Pro
     length, components = draws // REPLICATES, len(first.shares)
     plan = Plan(True, draws * _MAX_ROUNDS, REPLICATES)
     points = Points.of(key, plan, first.dimension, purpose=components)
-    width = block_width(length, block_footprint(footprint, REPLICATES))
+    width = block_width(length, block_footprint(footprint, plan))
 
     def improve(state: _State) -> _State:
         proposal = state.proposal.prepared(draws)

@@ -47,7 +47,7 @@ def posterior(
 ) -> Posterior:
     r"""Compute a Bayesian posterior and its evidence, with no tuning and no chains.
 
-    .. math:: Z = \int p(x, \theta)\,d\theta, \qquad E[f \mid x] = \frac1Z \int f\,p(x, \theta)\,d\theta
+    .. math:: Z = \int p(x, \theta)\,d\theta, \quad E[f | x] = \int f\,p(x, \theta)\,d\theta / Z
 
     It climbs to the modes from several starts, fits a heavy-tailed proposal to them, and weighs
     scrambled Sobol' draws from it. Each ``error`` is one standard error. If the weights cannot
@@ -85,7 +85,8 @@ def posterior(
     fitted = either(fitted.needs_mixture, _escalate, key, model, modes, settings, fitted)
     clues = key, model, start, modes, settings, fitted
     summary = settle(fitted.summary, fitted.suspect, _examine, clues, throw)
-    return Posterior(*summary, Source(key, model, fitted.proposal, fitted.is_mixture, settings))
+    source = Source(key, model, fitted.proposal, fitted.is_mixture, settings)
+    return Posterior(**summary._asdict(), source=source)
 
 
 @jax.tree_util.register_dataclass
@@ -247,12 +248,12 @@ def _explain(status: Status, facts: dict[str, Any]) -> str:
     )
     if top.is_peak:
         return (
-            f"{weights} Around the mode at {show(facts['point'])} the posterior is far from normal, "
+            f"{weights} Around the mode at {show(facts['point'])} it is far from normal, "
             "or it is improper. Check that each prior is proper, write a hierarchy in its "
             "non-centred form, raise n, or use MCMC."
         )
     return (
         f"{weights} At {show(facts['point'])} the density has no peak along "
         f"{layout.names()[top.culprit()]}, so it may be improper, or a funnel. Give bounded "
-        "parameters a support and each a proper prior, and write a hierarchy in its non-centred form."
+        "parameters a support and each a proper prior, and write a hierarchy non-centred."
     )

@@ -1,4 +1,4 @@
-"""The result of ``posterior``. It keeps its proposal, and regenerates draws when they are needed."""
+"""The result of ``posterior``. It keeps its proposal, and regenerates draws when needed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
@@ -179,7 +179,7 @@ def _vouched(result: PyTree, source: Source, status: jax.Array) -> PyTree:
     return jax.tree.map(lambda leaf: leaf * factor, result)
 
 
-def _no_derivative(throw: bool, model: Model) -> jax.Array:
+def _no_derivative(throw: bool, model: Model) -> Any:
     if throw:
         raise IntegrationError(
             "jaxint: a Posterior's quantiles and draws move by steps, so they have no gradient "

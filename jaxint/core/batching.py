@@ -43,17 +43,17 @@ def in_chunks(function: Callable[..., PyTree], footprint: int) -> Callable[..., 
         mapped = jax.tree.leaves(batched)
         chunks = max(1, math.ceil(lanes / max(1, 2 * block_budget() // footprint)))
         size = math.ceil(lanes / chunks)
-        axes = structure.unflatten([0 if is_mapped else None for is_mapped in mapped])
+        axes = jax.tree.unflatten(structure, [0 if is_mapped else None for is_mapped in mapped])
 
         def run(*leaves: jax.Array) -> PyTree:
             together = jax.vmap(function, axes, axis_size=size)
             if chunks == 1:
-                return together(*structure.unflatten(leaves))
+                return together(*jax.tree.unflatten(structure, leaves))
 
             def chunk(start: jax.Array) -> PyTree:
                 rows = jnp.minimum(start + jnp.arange(size), lanes - 1)
                 taken = [x[rows] if m else x for x, m in zip(leaves, mapped, strict=True)]
-                return together(*structure.unflatten(taken))
+                return together(*jax.tree.unflatten(structure, taken))
 
             stacked = lax.map(chunk, jnp.arange(chunks) * size)
             return jax.tree.map(lambda x: x.reshape(chunks * size, *x.shape[2:])[:lanes], stacked)

@@ -73,10 +73,10 @@ def block_sum(
     leaves, structure = jax.tree.flatten(like)
 
     def flat(operands: Sequence[Any], start: Any, width: int) -> list[jax.Array]:
-        return jax.tree.leaves(term(inputs.unflatten(operands), start, width))
+        return jax.tree.leaves(term(jax.tree.unflatten(inputs, operands), start, width))
 
     job = _Job(flat, length, footprint, tuple(map(_aval, leaves)))
-    return structure.unflatten(_block_sum.bind(*map(jnp.asarray, operands), job=job))
+    return jax.tree.unflatten(structure, _block_sum.bind(*map(jnp.asarray, operands), job=job))
 
 
 def _aval(array: Any) -> jax.core.ShapedArray:

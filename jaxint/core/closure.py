@@ -98,7 +98,9 @@ def trace(
 
     def fresh(arguments: list[Any], point: PyTree) -> list[jax.Array]:
         filled = dict(enumerate(leaves)) | dict(zip(traced, arguments, strict=True))
-        results, tree = jax.tree.flatten(function(point, *structure.unflatten(filled.values())))
+        results, tree = jax.tree.flatten(
+            function(point, *jax.tree.unflatten(structure, filled.values()))
+        )
         if not results:
             raise TypeError(f"jaxint: {name} returned nothing. It must return a number or arrays.")
         outputs.append(tree)

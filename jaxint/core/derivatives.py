@@ -20,7 +20,7 @@ def restrict(
     def restricted(free: list[Any]) -> PyTree:
         supply = iter(free)
         merged = [next(supply) if m else leaf for leaf, m in zip(leaves, moving, strict=True)]
-        return function(structure.unflatten(merged))
+        return function(jax.tree.unflatten(structure, merged))
 
     return restricted, [leaf for leaf, m in zip(leaves, moving, strict=True) if m]
 
@@ -74,4 +74,4 @@ def _inspected_jvp(inspector: Inspector, order: int, primals: Any, tangents: Any
     factor = inspector(lax.stop_gradient(args), moving, order)
     leaves, structure = jax.tree.flatten(tangents[0])
     scaled = [t * factor.astype(t.dtype) if m else t for t, m in zip(leaves, moving, strict=True)]
-    return inspected(inspector, order + 1, args), structure.unflatten(scaled)
+    return inspected(inspector, order + 1, args), jax.tree.unflatten(structure, scaled)

@@ -48,8 +48,8 @@ def over_last_axes(
     closed, shapes = jax.make_jaxpr(lambda *point: function(*point), return_shape=True)(*point)
     results = _Interpreter(batch, differentiable).run(closed, arrays)
     leaves, structure = jax.tree.flatten(shapes)
-    return structure.unflatten(
-        [_spread(x, like.shape, batch) for x, like in zip(results, leaves, strict=True)]
+    return jax.tree.unflatten(
+        structure, [_spread(x, like.shape, batch) for x, like in zip(results, leaves, strict=True)]
     )
 
 

@@ -187,7 +187,7 @@ def as_distribution(source: Any, name: str = "dist") -> Distribution:
 def draw_shape(dist: Distribution) -> PyTree:
     """Return the shape and dtype of each leaf of a draw."""
     leaves, structure = jax.tree.flatten(dist)
-    shapes = tuple([(np.shape(leaf), getattr(leaf, "dtype", type(leaf))) for leaf in leaves])
+    shapes: Any = tuple([(np.shape(leaf), getattr(leaf, "dtype", type(leaf))) for leaf in leaves])
     return _draw_shape(structure, shapes, working_dtype())
 
 

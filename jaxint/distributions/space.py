@@ -99,7 +99,7 @@ class Space:
 
     def unconstrain(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Invert ``constrain``. Also says which elements are inside; the others map to zero."""
-        half, end, direction, both, low, high = self._ends()
+        half, end, direction, both, _, high = self._ends()
         inside = (self.low < x) & (x < self.high)
         near = jnp.where(inside & (half | both), direction * (x - end), 1)
         far = jnp.where(inside & both, high - x, 1)
@@ -137,13 +137,14 @@ def space_of(init: PyTree, support: Any) -> tuple[Space, Any]:
             bounds[i] = (bound.low, bound.high) if isinstance(bound, Interval) else bound
     try:
         low, high = (
-            layout.flatten(structure.unflatten(ends)) for ends in zip(*bounds, strict=True)
+            layout.flatten(jax.tree.unflatten(structure, ends))
+            for ends in zip(*bounds, strict=True)
         )
     except ValueError as error:
         raise ValueError(
             f"jaxint: each bound must broadcast to its leaf of init: {error}"
         ) from None
-    start = layout.flatten(structure.unflatten(leaves))
+    start = layout.flatten(jax.tree.unflatten(structure, leaves))
     if is_traced((low, high)):
         return Space(layout, low, high, True, True), start
 

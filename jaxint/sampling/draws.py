@@ -90,7 +90,7 @@ def weighted_draws(key: jax.Array, problem: Problem, plan: Plan) -> tuple[PyTree
 def _collect(function: Callable[..., PyTree], points: Points, footprint: int, n: int) -> PyTree:
     """Stack ``function(tails, key)`` over the first ``n`` points, taking the replicates in turn."""
     plan = points.plan
-    width = block_width(plan.length, block_footprint(footprint, plan.replicates))
+    width = block_width(plan.length, block_footprint(footprint, plan))
     over_index = partial(jax.vmap, in_axes=(2, 1))
 
     def block(start: jax.Array) -> PyTree:

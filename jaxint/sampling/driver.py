@@ -74,7 +74,7 @@ def conclude(key: jax.Array, problem: Problem, plan: Plan, totals: Totals, throw
 
     gather = partial(_gather, problem, readings)
     answer, scale = gather("value"), gather("scale")
-    replay = Run(problem, key, plan, answer, scale, totals.first_counted, totals.has_dropped)
+    replay = Run(problem, key, plan, answer, scale, totals.marks)
     statuses = gather("status")
     errors = jax.tree.map(lambda e, s: jnp.where(s, jnp.inf, e), gather("error"), statuses)
     normalizer, result = (
@@ -119,7 +119,7 @@ def _traits(problem: Problem) -> list[Trait]:
 def _gather(problem: Problem, readings: Readings, name: str) -> Answer:
     """Return one field of every reading, shaped as an answer."""
     normalizer, structure = readings.log_normalizer, jax.tree.structure(problem.output())
-    values = structure.unflatten([getattr(reading, name) for reading in readings.values])
+    values = jax.tree.unflatten(structure, [getattr(reading, name) for reading in readings.values])
     return Answer(None if normalizer is None else getattr(normalizer, name), values)
 
 
@@ -137,4 +137,4 @@ def _survey(
         if outside is not None:
             readings, matters = allow_for_support(problem, readings, outside.shift)
             missed = matters, outside.point
-    return readings, faults.Findings(totals.first_faulty, missed)
+    return readings, faults.Findings(totals.marks.faulty, missed)

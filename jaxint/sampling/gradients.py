@@ -13,7 +13,7 @@ from jaxint.core.derivatives import inspected, with_derivatives
 from jaxint.sampling.jumps import inspect_run
 from jaxint.sampling.points import Block, Plan, Points, over_block
 from jaxint.sampling.problem import Answer, Problem
-from jaxint.sampling.stream import NOWHERE, block_footprint
+from jaxint.sampling.stream import NOWHERE, Marks, block_footprint
 
 
 class Run(NamedTuple):
@@ -24,8 +24,7 @@ class Run(NamedTuple):
     plan: Plan
     answer: Answer
     scale: Answer
-    first_counted: jax.Array
-    has_dropped: jax.Array  # whether any point did not count
+    marks: Marks
 
 
 def differentiable(run: Run, throw: bool) -> Answer:
@@ -40,11 +39,11 @@ def _mean_influence(throw: bool, run: Run) -> Answer:
         run = inspected(partial(inspect_run, throw), 1, run)
     problem, plan = run.problem.prepared(run.plan.draws), run.plan
     points = Points.of(run.key, plan, problem.dist.dimension)
-    replicate = jnp.argmin(run.first_counted)
-    counted = points.at(jnp.where(run.first_counted == NOWHERE, 0, run.first_counted)[:, None])
+    replicate = jnp.argmin(run.marks.counted)
+    counted = points.at(jnp.where(run.marks.counted == NOWHERE, 0, run.marks.counted)[:, None])
     stand_in = Block(counted.tails[:, replicate], counted.keys[replicate])
-    args = problem, points, run.answer, stand_in, run.has_dropped
-    footprint = block_footprint(problem.footprint(), plan.replicates)
+    args = problem, points, run.answer, stand_in, run.marks.has_dropped
+    footprint = block_footprint(problem.footprint(), plan)
     return block_sum(_block_influence, args, run.answer, plan.length, footprint)
 
 

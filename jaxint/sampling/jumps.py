@@ -1,9 +1,9 @@
 """Refusing a pathwise derivative that would be wrong.
 
 Differentiating under the integral sign misses a jump that moves with a parameter, and at second
-order a kink. The jaxpr tells when there cannot be one. Otherwise a search decides, since a ``where``
-whose branches meet is harmless: follow some draws as the parameters move, and zoom in on the least
-smooth stretch until it proves smooth or too short for rounding to resolve.
+order a kink. The jaxpr tells when there cannot be one. Otherwise a search decides, since a
+``where`` whose branches meet is harmless: follow some draws as the parameters move, and zoom in on
+the least smooth stretch until it proves smooth or too short to resolve.
 """
 
 from collections.abc import Callable
@@ -35,7 +35,7 @@ _TRIALS = ((0.9, 0.0), (0.03, 0.0), (0.0, 3.0), (0.0, 0.03))
 
 def inspect_steps(caller: str, throw: bool, dist: Distribution, moving: list[bool]) -> jax.Array:
     """Refuse to differentiate in a parameter that moves the draws by steps."""
-    marked = jax.tree.structure(dist).unflatten(moving)
+    marked = jax.tree.unflatten(jax.tree.structure(dist), moving)
     names = [name for name, marks in marked.stepped_parameters() if any(jax.tree.leaves(marks))]
     if names and throw:
         raise IntegrationError(
@@ -49,7 +49,7 @@ def inspect_steps(caller: str, throw: bool, dist: Distribution, moving: list[boo
 def inspect_run(throw: bool, run: "Run", moving: list[bool], order: int) -> jax.Array:
     """Return one if the pathwise derivative of this order is right; else raise, or return NaN."""
     problem = run.problem
-    marks = jax.tree.structure(run).unflatten(moving).problem
+    marks = jax.tree.unflatten(jax.tree.structure(run), moving).problem
     moving = jax.tree.leaves(marks)
     factor = inspect_steps(problem.caller, throw, problem.dist, jax.tree.leaves(marks.dist))
 
@@ -74,10 +74,8 @@ def _search(run: "Run", moving: list[bool], order: int) -> tuple[jax.Array, PyTr
     tails = jnp.copysign(0.5 * (2 * jnp.abs(tails)) ** power, tails)
     footprint = problem.footprint() * (_CELLS + 3)
     zooms = 4 if dtype == np.float32 else 8
-    log_size = sum(jnp.abs(z).max() for z in jax.tree.leaves(run.answer.log_normalizer))
-    log_size += sum(
-        jnp.abs(z).max() for z in jax.tree.leaves(run.answer.value if problem.log else ())
-    )
+    logs = jax.tree.leaves(run.answer if problem.log else run.answer.log_normalizer)
+    log_size = sum(jnp.abs(leaf).max() for leaf in logs)
     noise = np.finfo(dtype).eps * (4096 + 32 * log_size)
 
     def trial(inputs: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[jax.Array, PyTree]:

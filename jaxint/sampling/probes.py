@@ -78,6 +78,7 @@ def outside_support(
 
     Reflection with a stretch is a change of variable, so these are importance weights too.
     """
+    structure: Any
     sets, structure = jax.tree.flatten(problem.dist.support, is_leaf=_is_set)
     draw = structure.flatten_up_to(jax.eval_shape(problem.dist.transform, *problem.example()))
     # A function of whole numbers, such as a table look-up, is seldom -inf outside its domain.
@@ -104,7 +105,7 @@ def outside_support(
             is_new = jnp.isfinite(mirrored) & (mirrored != bound)
             leaves[leaf] = jnp.where(chosen & is_new, mirrored, own).astype(own.dtype)
             log_proposal -= jnp.where(chosen, jnp.where(is_new, jnp.log(factor), -jnp.inf), 0).sum()
-        x = structure.unflatten(leaves)
+        x = jax.tree.unflatten(structure, leaves)
         return _influence(problem, problem.terms_at(x, log_proposal), answer), x
 
     count = min(max(plan.draws // 4, 32), POINTS) // 32 * 32

@@ -9,33 +9,42 @@ import numpy as np
 from jax import lax
 
 from jaxint.core.arrays import working_dtype
-from jaxint.core.batching import in_chunks
+from jaxint.core.batching import any_lane, in_chunks
 from jaxint.core.block_sum import block_width, fold_blocks
 from jaxint.core.compiling import Effort, compiled
+from jaxint.core.vectorize import over_last_axes
 from jaxint.sampling import pareto
 from jaxint.sampling.points import Plan, Points, indices, over_block
-from jaxint.sampling.problem import Problem
+from jaxint.sampling.problem import Problem, Terms
 from jaxint.sampling.tally import LogMoments, Moments
 
 NOWHERE = np.uint32(2**32 - 1)
 _SHORT_RUN = 2**16  # up to here, a faster loop would not repay its compilation
-_CPU_WIDTH = 8  # a CPU block is sized as if a point were this wide at least, to stay in cache
+_LONG_RUN = 2**21  # from here, larger blocks repay the memory that they touch
+_NARROWEST = 8  # a block is sized as if a point were at least this wide: the tallies take room too
+
+
+class Marks(NamedTuple):
+    """For each replicate, the first index of each kind of point, or NOWHERE."""
+
+    faulty: jax.Array
+    counted: jax.Array
+    has_dropped: jax.Array  # whether any point did not count
 
 
 class Totals(NamedTuple):
     """Everything that is kept of the points."""
 
-    values: list[Any]  # Moments, or LogMoments, for each leaf of f's result
+    values: list[Any]  # Moments, or LogMoments, for each leaf of the result of f
     weights: LogMoments | None
     slots: jax.Array | None
-    first_faulty: jax.Array  # an index in each replicate, or NOWHERE
-    first_counted: jax.Array
-    has_dropped: jax.Array  # whether any point did not count
+    marks: Marks
 
 
-def block_footprint(problem_footprint: int, replicates: int) -> int:
-    """Return the numbers that a block holds for each index."""
-    return replicates * max(problem_footprint, _CPU_WIDTH)
+def block_footprint(problem_footprint: int, plan: Plan) -> int:
+    """Return the numbers that a block is reckoned to hold for each index."""
+    footprint = plan.replicates * max(problem_footprint, _NARROWEST)
+    return footprint // 4 if plan.draws >= _LONG_RUN else footprint
 
 
 def stream(key: jax.Array, problem: Problem, plan: Plan) -> Totals:
@@ -45,60 +54,90 @@ def stream(key: jax.Array, problem: Problem, plan: Plan) -> Totals:
 
 def _totals(key: jax.Array, problem: Problem, plan: Plan) -> Totals:
     problem = lax.stop_gradient(problem).prepared(plan.draws)
-    footprint = block_footprint(problem.footprint(), plan.replicates)
+    footprint = block_footprint(problem.footprint(), plan)
     width = block_width(plan.length, footprint)
-    return in_chunks(partial(_stream, width), footprint * width)(key, problem, plan)
+    return in_chunks(partial(_fold, width), footprint * width)(key, problem, plan)
 
 
 _short, _long = (compiled(effort=effort)(_totals) for effort in (Effort.SOME, Effort.FULL))
 
 
-def _stream(width: int, key: jax.Array, problem: Problem, plan: Plan) -> Totals:
+def _fold(width: int, key: jax.Array, problem: Problem, plan: Plan) -> Totals:
     points = Points.of(key, plan, problem.dist.dimension)
 
-    # XLA repeats cheap work for each of its uses, but never a division. This one is by 1, in a form
-    # that XLA cannot see through, so the user's function runs once for each point.
+    # XLA repeats cheap work for each of its uses, but never a division. This one is by 1, in a
+    # form that XLA cannot see through, so that the user's function runs once for each point.
     one = (points.key_seeds[0][0] | 1).clip(0, 1).astype(working_dtype())
 
-    def evaluate(tails: jax.Array, key: jax.Array, inside: jax.Array) -> Any:
-        terms, counts, faulty = problem.screen(
-            jax.tree.map(lambda y: y / one, problem.terms(tails, key))
-        )
-        terms = problem.silenced(terms, inside)
-        return terms.log_weight, problem.summands(terms), counts & inside, faulty & inside
-
     def step(totals: Totals, start: Any) -> Totals:
-        block, inside = points.block(start, width), points.inside(start, width)
-        mask = jnp.broadcast_to(True if inside is None else inside, block.keys.shape)
-        log_weights, values, counts, faulty = over_block(evaluate, block, mask)
-        pairs = zip(totals.values, jax.tree.leaves(values), strict=True)
-        weights, slots = totals.weights, totals.slots
-        if weights is not None and problem.is_ratio:
-            _, scaled, factor = weights.rescale(log_weights)
-            is_first = factor < np.finfo(factor.dtype).eps ** 2
-            tallies = [old.weights_scaled(factor).add(new, scaled, is_first) for old, new in pairs]
-        else:
-            tallies = [old.add(new, inside, start == 0) for old, new in pairs]
-        if weights is not None and slots is not None:
-            weights = weights.add(log_weights, inside, start == 0)
-            slots = pareto.fill_slots(slots, log_weights, start)
+        index, inside = indices(start, width), points.inside(start, width)
+        terms = over_block(problem.terms, points.block(start, width))
 
-        def first(earlier: jax.Array, where: jax.Array) -> jax.Array:
-            return jnp.minimum(earlier, jnp.where(where, indices(start, width), NOWHERE).min(1))
+        def carefully(terms: Terms) -> Totals:
+            terms, marks = _screen(problem, terms, totals.marks, index, inside)
+            return _tally(problem, totals._replace(marks=marks), terms, start, inside)
 
-        firsts = first(totals.first_faulty, faulty), first(totals.first_counted, counts)
-        return Totals(tallies, weights, slots, *firsts, totals.has_dropped | (mask & ~counts).any())
+        def quickly(terms: Terms) -> Totals:
+            marks = totals.marks._replace(counted=jnp.minimum(totals.marks.counted, start))
+            return _tally(problem, totals._replace(marks=marks), terms, start, None)
+
+        if plan.draws <= _SHORT_RUN:
+            return carefully(jax.tree.map(lambda leaf: leaf / one, terms))
+        # In most blocks every point counts, which one sum shows.
+        is_clean = jnp.isfinite(sum(jnp.sum(leaf) for leaf in jax.tree.leaves(terms)))
+        is_clean &= start + np.uint32(width) <= plan.counts.min()
+        return lax.cond(any_lane(~is_clean), carefully, quickly, terms)
 
     kind = LogMoments if problem.log else Moments
-    shapes = jax.tree.leaves(problem.output())
-    is_weighted = problem.target is not None
+    shapes, is_weighted = jax.tree.leaves(problem.output()), problem.target is not None
     nowhere = jnp.full(plan.replicates, NOWHERE)
     empty = Totals(
         [kind.empty(leaf.shape, leaf.dtype, plan.replicates) for leaf in shapes],
         LogMoments.empty((), working_dtype(), plan.replicates) if is_weighted else None,
         pareto.empty_slots(plan, working_dtype()) if is_weighted else None,
-        nowhere,
-        nowhere,
-        jnp.bool_(False),
+        Marks(nowhere, nowhere, jnp.bool_(False)),
     )
     return fold_blocks(step, empty, plan.length, width)
+
+
+def _each(function: Any, terms: Terms, *extras: jax.Array) -> Any:
+    """Apply ``function(terms, *extras)`` to each point of a block."""
+    leaves, structure = jax.tree.flatten((terms, *extras))
+    batch = leaves[0].shape[-2:]
+    return over_last_axes(
+        lambda *point: function(*jax.tree.unflatten(structure, point)), leaves, batch
+    )
+
+
+def _screen(
+    problem: Problem, terms: Terms, marks: Marks, index: jax.Array, inside: jax.Array | None
+) -> tuple[Terms, Marks]:
+    """Silence the points that do not count, and those past the end."""
+    terms, counts, faulty = _each(problem.screen, terms)
+    dropped = ~counts
+    if inside is not None:
+        terms = _each(problem.silenced, terms, inside)
+        counts, faulty, dropped = counts & inside, faulty & inside, dropped & inside
+
+    def first(earlier: jax.Array, where: jax.Array) -> jax.Array:
+        return jnp.minimum(earlier, jnp.where(where, index, NOWHERE).min(1))
+
+    firsts = first(marks.faulty, faulty), first(marks.counted, counts)
+    return terms, Marks(*firsts, marks.has_dropped | dropped.any())
+
+
+def _tally(
+    problem: Problem, totals: Totals, terms: Terms, start: Any, inside: jax.Array | None
+) -> Totals:
+    pairs = zip(totals.values, jax.tree.leaves(_each(problem.summands, terms)), strict=True)
+    weights, slots = totals.weights, totals.slots
+    if weights is not None and problem.is_ratio:
+        _, scaled, factor = weights.rescale(terms.log_weight)
+        is_first = factor < np.finfo(factor.dtype).eps ** 2
+        values = [old.weights_scaled(factor).add(new, scaled, is_first) for old, new in pairs]
+    else:
+        values = [old.add(new, inside, start == 0) for old, new in pairs]
+    if weights is not None and slots is not None:
+        weights = weights.add(terms.log_weight, inside, start == 0)
+        slots = pareto.fill_slots(slots, terms.log_weight, start)
+    return Totals(values, weights, slots, totals.marks)

@@ -1,5 +1,6 @@
 """Running moments of a stream of blocks, in constant memory."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -8,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxint.core.sums import Compensated
+
+_SAMPLE = 64  # the points of each replicate that place the centre
 
 
 def _square(x: jax.Array) -> jax.Array:
@@ -35,8 +38,8 @@ class Spread(NamedTuple):
 class Moments:
     """Power sums of the deviations ``d = weight * (value - centre) / unit``, by replicate.
 
-    The centre is the first block's mean and the unit is the largest deviation so far, so nothing
-    cancels, overflows or underflows.
+    The centre is the mean of the first points and the unit is the largest deviation so far, so
+    nothing cancels, overflows or underflows.
     """
 
     centre: jax.Array
@@ -58,12 +61,15 @@ class Moments:
         def weigh(x: jax.Array) -> jax.Array:
             return x if weights is None else x * jnp.broadcast_to(weights, x.shape)
 
-        # Dividing first keeps a block of huge values from overflowing.
-        mass = values.shape[-2] * values.shape[-1] if weights is None else weights.sum(-1).sum()
-        mean = (weigh(values) * jnp.where(mass > 0, 1 / mass, 0)).sum(-1).sum(-1)
+        if weights is None:
+            some = values[..., :_SAMPLE]
+            mean = (some / math.prod(some.shape[-2:])).sum((-2, -1))
+        else:
+            mass = weights.sum()
+            mean = (weigh(values) * jnp.where(mass > 0, 1 / mass, 0)).sum((-2, -1))
         centre = jnp.where(is_first, mean, self.centre)
         deviations = weigh(values - _per_point(centre))
-        unit = jnp.maximum(self.unit, jnp.abs(deviations).max(-1).max(-1))
+        unit = jnp.maximum(self.unit, jnp.abs(deviations).max((-2, -1)))
         inverse = jnp.where(unit > 0, 1 / unit, 0)
         d = deviations * _per_point(inverse)
         first, squares = d.sum(-1), _square(d)

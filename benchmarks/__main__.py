@@ -1,0 +1,58 @@
+"""Run the benchmarks, print their tables and save them as JSON."""
+
+import argparse
+import json
+import os
+from pathlib import Path
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # child processes share a GPU
+
+import jax
+
+from benchmarks import bayes, sampling
+
+SECTIONS = {
+    "iid": sampling.iid,
+    "sobol": sampling.sobol,
+    "genz": sampling.genz_efficiency,
+    "plain": sampling.plain_call,
+    "long": sampling.long_runs,
+    "posterior": bayes.efficiency,
+    "first": bayes.first_call,
+}
+
+
+def _cell(value):
+    if isinstance(value, str):
+        return value
+    return f"{float(f'{value:.3g}'):,.0f}" if value >= 1000 else f"{value:.3g}"
+
+
+def table(rows):
+    """Return the rows as a Markdown table."""
+    lines = [list(rows[0]), *([_cell(row.get(column, "")) for column in rows[0]] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--json", type=Path, default=Path("benchmarks/results/latest.json"))
+    options = parser.parse_args()
+    report = {
+        "device": jax.devices()[0].device_kind,
+        "cores": os.cpu_count(),
+        "jax": jax.__version__,
+    }
+    print(report)
+    options.json.parent.mkdir(parents=True, exist_ok=True)
+    for name in options.only:
+        report[name] = SECTIONS[name]()
+        print(f"\n{SECTIONS[name].__doc__}\n\n{table(report[name])}", flush=True)
+        options.json.write_text(json.dumps(report, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""Jobs that need a process of their own: first calls, and peak memory."""
+
+import json
+import math
+import resource
+import sys
+
+import jax
+import jax.numpy as jnp
+
+import jaxint
+from benchmarks.timing import seconds
+
+
+def first_call(name, library):
+    """Both libraries are imported, and the backend started, before the clock starts."""
+    import numpyro
+
+    from benchmarks.models import MODELS
+
+    jax.config.update("jax_enable_x64", True)
+    model, key = MODELS[name](), jax.block_until_ready(jax.random.key(0))
+
+    def nuts():
+        kernel = numpyro.infer.NUTS(lambda: model.numpyro(numpyro.sample, numpyro.distributions))
+        chain = numpyro.infer.MCMC(kernel, num_warmup=1000, num_samples=1000, progress_bar=False)
+        chain.run(key)
+        return chain.get_samples()
+
+    def ours():
+        return jaxint.posterior(key, model.log_joint, model.init, support=model.support)
+
+    return seconds(ours if library == "jaxint" else nuts)
+
+
+def long_run(n, method):
+    """Estimate E cos(Z) in float32."""
+    jax.config.update("jax_enable_x64", False)
+    results = []
+
+    def run():
+        normal = jaxint.Normal(0, 1)
+        results.append(
+            jaxint.monte_carlo(jax.random.key(0), jnp.cos, normal, int(n), method=method)
+        )
+        return results
+
+    elapsed = seconds(run)
+    device = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+    return {
+        "seconds": elapsed,
+        "miss": abs(float(results[0].value) - math.exp(-0.5)),
+        "error": float(results[0].error),
+        "MB": device / 1e6 if device else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3,
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps({"first_call": first_call, "long_run": long_run}[sys.argv[1]](*sys.argv[2:])))

@@ -1,0 +1,57 @@
+"""What many tests share."""
+
+import contextlib
+import math
+
+import jax
+import numpy as np
+import pytest
+
+import jaxint
+
+KEY = jax.random.key(0)
+EPS = float(np.finfo(jax.dtypes.canonicalize_dtype(float)).eps)
+IS_DOUBLE = EPS < 1e-10
+
+
+def keys(count):
+    return jax.random.split(jax.random.key(1), count)
+
+
+def assert_holds(estimate, truth, at_most=math.inf):
+    """The estimate is ok, within five errors of the truth, and its error is of some use."""
+    assert np.all(estimate.ok), estimate
+    leaves = (jax.tree.leaves(tree) for tree in (estimate.value, estimate.error, truth))
+    for value, error, exact in zip(*leaves, strict=True):
+        assert np.all(np.abs(np.asarray(value) - exact) <= 5 * np.asarray(error)), (estimate, truth)
+        assert np.all(error <= at_most), estimate
+
+
+def coverage(estimates, truth):
+    """Return whether each 95% interval holds the truth; one that is not ok counts as a miss."""
+    low, high = estimates.interval(0.95)
+    return np.ravel(np.isfinite(high) & (low <= truth) & (truth <= high))
+
+
+@contextlib.contextmanager
+def fails(words):
+    """Expect jaxint's message, whether from Python or from compiled code."""
+    kinds = jaxint.IntegrationError, jax.errors.JaxRuntimeError, ValueError
+    with pytest.raises(kinds, match=f"jaxint: .*{words}"):
+        yield
+
+
+@contextlib.contextmanager
+def compilations():
+    """Collect the programs that XLA compiles."""
+    seen = []
+
+    def listener(event, duration, **details):
+        if "backend_compile" in event:
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
