@@ -247,6 +247,6 @@ def _explain(status: Status, facts: dict[str, Any]) -> str:
     else:
         axis = np.argmax(peak.is_level)
         cause = "does not fall away along {}: it is flat, or has no top that way"
-        remedy = "Give that parameter a proper prior, or remove it"
+        remedy = "Give that parameter a proper prior, or a support if it is bounded, or remove it"
     cause = cause.format(layout.names()[peak.quadratic.culprit(axis)])
     return f"found no mode. At {show(facts['point'])} the log density {cause}. {remedy}."

@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxint.core.batching import map_points
+from jaxint.core.structure import uses
 
 LogDensity = Callable[[jax.Array], jax.Array]
 
@@ -91,8 +92,18 @@ class Quadratic(NamedTuple):
 
 def derivatives(density: LogDensity, z: jax.Array, footprint: int) -> tuple[jax.Array, ...]:
     """Return the value, the gradient and the Hessian."""
-    (value, gradient), linear = jax.linearize(jax.value_and_grad(density), z)
-    unit = jnp.eye(len(z), dtype=z.dtype)
+    first, unit = jax.value_and_grad(density), jnp.eye(len(z), dtype=z.dtype)
+    # A custom_vjp, as in an ODE solver, has no forward mode.
+    if uses(jax.make_jaxpr(lambda z: density(z))(z).jaxpr, "custom_vjp_call"):
+        gradient, back, value = jax.vjp(lambda z: first(z)[::-1], z, has_aux=True)
+        return value, gradient, map_points(lambda row: back(row)[0], footprint, unit)
+    try:
+        (value, gradient), linear = jax.linearize(first, z)
+    except ValueError as error:
+        raise TypeError(
+            "jaxint: finding a mode takes the log density's gradient, and JAX cannot give it. "
+            f"Write any loop as lax.scan, or as fori_loop with fixed limits. JAX says: {error}"
+        ) from error
     return value, gradient, map_points(lambda row: linear(row)[1], footprint, unit)
 
 
@@ -144,10 +155,14 @@ def _newton(density: LogDensity, start: jax.Array, footprint: int, max_steps: An
         is_trusted = (gained > promised / 4) | refines
         used = jnp.max(jnp.abs(move) / radius)
         radius = jnp.where(is_trusted, jnp.maximum(radius, 4 * jnp.abs(move)), radius * used / 4)
-        radius = jnp.where(is_lost, search.radius, radius)
+        # A step that the radius cut too short to show in the value says only to widen it.
+        is_unseen = jnp.any(length == reach) & (
+            promised + jnp.abs(gained) < 4 * eps * abs(best.value)
+        )
+        radius = jnp.where(is_lost, search.radius, jnp.where(is_unseen, 16 * search.radius, radius))
 
         new = jax.tree.map(lambda a, b: jnp.where(is_kept, a, b), trial, best)
-        is_stuck = jnp.all(point == best.point) | (best.is_peak & ~is_closer)
+        is_stuck = (jnp.all(point == best.point) & ~is_unseen) | (best.is_peak & ~is_closer)
         has_arrived = (new.decrement < 100 * eps**1.5) & (new.curvatures[0] > -new.resolution)
         is_done = jnp.where(is_lost, ~is_kept & (steps >= _RESTARTS), is_stuck)
         is_done |= has_arrived & (new.value > -jnp.inf)

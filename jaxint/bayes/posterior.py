@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxint.approximation.laplace import explain_start
@@ -32,6 +33,7 @@ from jaxint.sampling.stream import Totals, stream
 DEFAULT_DRAWS = 2**15
 MAX_PARAMETERS = 1000
 _FEWEST_EFFECTIVE = 100
+_MOST_LOST = 1e-3
 
 
 def posterior(
@@ -79,6 +81,8 @@ def posterior(
     if n < SOBOL_FROM:
         raise ValueError(f"jaxint: posterior needs n >= {SOBOL_FROM:,} to check its fit, not {n}.")
     model, start = model_of(log_joint, init, support, args, "log_joint", MAX_PARAMETERS)
+    # The result evaluates the model again later, when the caller's arrays may have changed.
+    model = jax.tree.map(lambda x: x if isinstance(x, jax.Array | float) else np.array(x), model)
     settings = Settings(plan(n, "sobol", len(start) + 2), throw)
 
     modes, fitted = _first_attempt(key, model, start, settings)
@@ -174,6 +178,10 @@ def _summarise(
     weighted, unflatten = outcome.estimate, proposal.space.layout.unflatten
 
     evidence = replace(weighted.log_normalizer, quantity="log evidence")
+    if proposal.has_ends:
+        lost = lax.stop_gradient(proposal).mass_past_ends()
+        status = jnp.maximum(evidence.status, flag(lost > _MOST_LOST, Status.UNRESOLVED))
+        evidence = replace(evidence, error=evidence.error + lost, status=status)
     first, second = weighted.value
     variance = jnp.maximum(second - jnp.square(first - problem.f.origin()), 0)
     # A variance that is known this well exists, and then so does the mean.
@@ -223,6 +231,7 @@ def _examine(
         "point": model.space.natural(modes.top.point),
         "top": modes.top,
         "is_crowded": modes.is_crowded,
+        "doubt": fit.summary.log_evidence.status,
         "ess": fit.summary.ess,
         "k": fit.summary.pareto_k,
         "plan": settings.plan,
@@ -242,6 +251,8 @@ def _explain(status: Status, facts: dict[str, Any]) -> str:
             f"found more modes than it can follow, the highest at {show(facts['point'])}. If they "
             "are relabellings of each other, reparameterise so that the labels have one order."
         )
+    if facts["doubt"] == Status.UNRESOLVED:
+        return f"cannot give an answer: {Status.UNRESOLVED.reason}."
     weights = (
         f"cannot trust its weights: {facts['ess']:.0f} effective draws of {facts['plan'].draws:,}, "
         f"Pareto k {facts['k']:.2f}."
@@ -250,7 +261,7 @@ def _explain(status: Status, facts: dict[str, Any]) -> str:
         return (
             f"{weights} Around the mode at {show(facts['point'])} it is far from normal, "
             "or it is improper. Check that each prior is proper, write a hierarchy in its "
-            "non-centred form, raise n, or use MCMC."
+            "non-centred form, bound parameters where the density loses precision, or use MCMC."
         )
     return (
         f"{weights} At {show(facts['point'])} the density has no peak along "

@@ -12,6 +12,7 @@ from jaxint.core.arrays import PyTree, dot
 from jaxint.distributions.base import Distribution
 from jaxint.distributions.gaussian import fast_log, normal_quantile
 from jaxint.distributions.space import Space
+from jaxint.distributions.supports import Interval, spacing
 
 MAX_COMPONENTS = 6
 _HEAVY = 1 / 8  # the share of draws from Student's t with two degrees of freedom
@@ -99,6 +100,32 @@ class Proposal(Distribution):
     @property
     def support(self) -> None:
         return None
+
+    @property
+    def has_ends(self) -> bool:
+        return self.space.has_half_lines or self.space.has_intervals
+
+    def inward(self, x: jax.Array, log_prob: jax.Array) -> tuple[jax.Array, jax.Array]:
+        natural, log_jacobian = self.space.constrain(x)
+        moved = Interval(self.space.low, self.space.high).inward(natural)
+        z = jnp.where(moved == natural, x, self.space.unconstrain(moved)[0])
+        # The target carries the Jacobian, which is to stay as it was.
+        return z, log_prob + self.space.constrain(z)[1] - log_jacobian
+
+    def mass_past_ends(self) -> jax.Array:
+        """Guess the mass closer to a bound than floats go, for parameters spread over many decades.
+
+        It lies in an exponential tail, which is too flat there for the sampling probes to notice.
+        """
+        space, sd = self.space, jnp.sqrt(jnp.sum(self.factors**2, 2))
+        total = jnp.zeros(())
+        for end, inward in ((space.low, 1), (space.high, -1)):
+            last, is_bounded = space.unconstrain(end + inward * 2 * spacing(end))
+            beyond = jnp.exp(-1 - jnp.abs(last[None] - self.centres) / sd)
+            total += jnp.sum(
+                self.shares[:, None] * jnp.where(is_bounded[None] & (sd > 4), beyond, 0)
+            )
+        return total
 
     def to_show(self, x: jax.Array) -> PyTree:
         return self.space.natural(x)

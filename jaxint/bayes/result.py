@@ -19,7 +19,7 @@ from jaxint.core.batching import either
 from jaxint.core.bits import as_key
 from jaxint.core.closure import Closure, trace
 from jaxint.core.compiling import compiled
-from jaxint.core.derivatives import with_derivatives
+from jaxint.core.derivatives import inspected
 from jaxint.core.estimate import Estimate, is_concrete
 from jaxint.core.failure import IntegrationError, Verdict, settle
 from jaxint.core.status import Status
@@ -136,7 +136,7 @@ class Posterior:
         return method(self.source, self.status)
 
     def __repr__(self) -> str:
-        if not is_concrete(self) or self.status.ndim or not self.ok:
+        if not is_concrete(self.log_evidence) or self.status.ndim or not self.ok:
             return f"Posterior with {self.log_evidence!r}"
         return table(self)
 
@@ -175,18 +175,18 @@ def _read(stage: Callable[..., PyTree], source: Source, status: jax.Array, *args
 @jax.jit
 def _vouched(result: PyTree, source: Source, status: jax.Array) -> PyTree:
     factor = jnp.where(status == Status.OK, 1, jnp.nan).astype(source.proposal.shares.dtype)
-    factor = with_derivatives(factor, partial(_no_derivative, source.settings.throw), source.model)
-    return jax.tree.map(lambda leaf: leaf * factor, result)
+    result = jax.tree.map(lambda leaf: leaf * factor, result)
+    return inspected(result, partial(_no_derivative, source.settings.throw), source.model)
 
 
-def _no_derivative(throw: bool, model: Model) -> Any:
+def _no_derivative(throw: bool, *_: Any) -> jax.Array:
     if throw:
         raise IntegrationError(
             "jaxint: a Posterior's quantiles and draws move by steps, so they have no gradient "
             "that is right. Differentiate Posterior.expect, or call them on "
             "jax.lax.stop_gradient(post)."
         )
-    return jnp.nan * sum(jnp.sum(leaf) for leaf in jax.tree.leaves(model) if leaf.dtype.kind == "f")
+    return jnp.float32(jnp.nan)
 
 
 def _pool(

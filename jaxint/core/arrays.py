@@ -31,7 +31,7 @@ def floats(value: Any, name: str) -> Any:
     """
     if isinstance(value, list | tuple) and is_traced(value):
         value = jnp.asarray(value)
-    array = value if isinstance(value, jax.Array) else np.asarray(value)
+    array = value if isinstance(value, jax.Array) else np.array(value)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (np.floating, np.integer, np.bool_)):
         raise TypeError(f"jaxint: {name} must be a real number or array, but it is {value!r}.")
     return array if array.dtype == working_dtype() else array.astype(working_dtype())

@@ -52,6 +52,7 @@ class _Job:
     length: int
     footprint: int
     outputs: tuple[jax.core.ShapedArray, ...]
+    on_nan: Callable[[jax.Array], jax.Array] | None
 
 
 _block_sum = Primitive("jaxint_block_sum")
@@ -64,10 +65,12 @@ def block_sum(
     like: PyTree,
     length: int,
     footprint: int,
+    on_nan: Callable[[jax.Array], jax.Array] | None = None,
 ) -> PyTree:
     """Add up ``term(args, start, width)`` over blocks that cover ``range(length)``.
 
     The term is shaped as ``like``, closes over no tracer and gives zero for indices past the end.
+    The sum and each derivative are multiplied by ``on_nan(whether it made a NaN from none)``.
     """
     operands, inputs = jax.tree.flatten(args)
     leaves, structure = jax.tree.flatten(like)
@@ -75,7 +78,7 @@ def block_sum(
     def flat(operands: Sequence[Any], start: Any, width: int) -> list[jax.Array]:
         return jax.tree.leaves(term(jax.tree.unflatten(inputs, operands), start, width))
 
-    job = _Job(flat, length, footprint, tuple(map(_aval, leaves)))
+    job = _Job(flat, length, footprint, tuple(map(_aval, leaves)), on_nan)
     return jax.tree.unflatten(structure, _block_sum.bind(*map(jnp.asarray, operands), job=job))
 
 
@@ -84,6 +87,19 @@ def _aval(array: Any) -> jax.core.ShapedArray:
 
 
 def _run(*operands: Any, job: _Job, platform: str | None = None) -> list[jax.Array]:
+    sums = _add_blocks(operands, job, platform)
+    if job.on_nan is None:
+        return sums
+
+    def has_nan(arrays: Sequence[jax.Array]) -> jax.Array:
+        inexact = [x for x in arrays if jnp.issubdtype(x.dtype, jnp.inexact)]
+        return jnp.any(jnp.array([jnp.isnan(x).any() for x in inexact], bool))
+
+    factor = job.on_nan(lax.cond(has_nan(sums), lambda: ~has_nan(operands), lambda: False))
+    return [total * factor.astype(total.dtype) for total in sums]
+
+
+def _add_blocks(operands: Sequence[Any], job: _Job, platform: str | None) -> list[jax.Array]:
     width = block_width(job.length, job.footprint, platform)
     if width >= job.length:
         return job.term(operands, np.uint32(0), width)
@@ -133,7 +149,7 @@ def _batch(operands: Any, dims: Any, job: _Job) -> tuple[Any, list[int]]:
         return jax.vmap(lambda *xs: job.term(xs, start, width), tuple(dims))(*operands)
 
     outputs = tuple(jax.core.ShapedArray((lanes, *x.shape), x.dtype) for x in job.outputs)
-    batched = _Job(term, job.length, job.footprint * max(lanes, 1), outputs)
+    batched = replace(job, term=term, footprint=job.footprint * max(lanes, 1), outputs=outputs)
     return _block_sum.bind(*operands, job=batched), [0] * len(outputs)
 
 

@@ -74,6 +74,15 @@ def _hoisted(eqn: JaxprEqn | None, position: int, literal: Literal) -> bool:
     return not (is_exponent and float(abs(literal.val)) in (0.5, 2.0))
 
 
+def check_callable(function: Any, name: str) -> None:
+    """Refuse anything but a function."""
+    if not callable(function):
+        raise TypeError(
+            f"jaxint: {name} must be a function, but it is {function!r}. Check the order of the "
+            "arguments."
+        )
+
+
 def trace(
     function: Callable[..., Any], point: PyTree, args: Any, name: str, exact: bool = False
 ) -> Closure:
@@ -83,11 +92,7 @@ def trace(
     Arrays, floats and lists of numbers in ``args`` are traced. Ints, strings and the like reach
     the function as they are, so that they can be shapes and options.
     """
-    if not callable(function):
-        raise TypeError(
-            f"jaxint: {name} must be a function, but it is {function!r}. Check the order of the "
-            "arguments."
-        )
+    check_callable(function, name)
     if not isinstance(args, tuple | list):
         raise TypeError(f"jaxint: args must be a tuple. Write args=(value,) for one {type(args)}.")
     leaves, structure = jax.tree.flatten(tuple(args), is_leaf=is_number_list)

@@ -5,10 +5,11 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxint.core.arrays import PyTree
+from jaxint.core.arrays import PyTree, working_dtype
 
 
 def restrict(
@@ -60,18 +61,27 @@ Inspector = Callable[[PyTree, list[bool], int], jax.Array]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def inspected(inspector: Inspector, order: int, args: PyTree) -> PyTree:
-    """Return ``args``; each derivative taken through them is multiplied by the inspector's word.
-
-    The inspector must close over no tracer. Start with ``order=1``.
-    """
-    return args
+def _sentinel(inspector: Inspector, order: int, args: PyTree) -> jax.Array:
+    """Zero, and so is each derivative that the inspector passes; the others are NaN."""
+    return jnp.zeros((), working_dtype())
 
 
-@partial(inspected.defjvp, symbolic_zeros=True)
-def _inspected_jvp(inspector: Inspector, order: int, primals: Any, tangents: Any) -> Any:
+@partial(_sentinel.defjvp, symbolic_zeros=True)
+def _sentinel_jvp(inspector: Inspector, order: int, primals: Any, tangents: Any) -> Any:
     (args,), moving = primals, perturbed(tangents)
-    factor = inspector(lax.stop_gradient(args), moving, order)
-    leaves, structure = jax.tree.flatten(tangents[0])
-    scaled = [t * factor.astype(t.dtype) if m else t for t, m in zip(leaves, moving, strict=True)]
-    return inspected(inspector, order + 1, args), jax.tree.unflatten(structure, scaled)
+    slope = inspector(lax.stop_gradient(args), moving, order) - 1
+    slope += _sentinel(inspector, order + 1, args)
+    pairs = zip(jax.tree.leaves(tangents), moving, strict=True)
+    total = sum(jnp.sum(tangent.real) for tangent, moves in pairs if moves)
+    return _sentinel(inspector, order, args), (slope * total).astype(working_dtype())
+
+
+def inspected(result: PyTree, inspector: Inspector, args: PyTree) -> PyTree:
+    """Return ``result``; each derivative of it in ``args`` must first pass the inspector.
+
+    This holds even where autodiff sees no dependence. The inspector must close over no tracer.
+    """
+    zero = _sentinel(inspector, 1, args)
+    return jax.tree.map(
+        lambda x: x + zero.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.inexact) else x, result
+    )

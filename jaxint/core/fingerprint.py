@@ -98,7 +98,7 @@ def _by_value(value: Any) -> Hashable:
 
 
 def _by_identity(eqn: JaxprEqn) -> Hashable:
-    return _rule(eqn)
+    return _Same(_rule(eqn))
 
 
 def _by_source(eqn: JaxprEqn) -> Hashable:
@@ -126,6 +126,19 @@ def _by_derivative(eqn: JaxprEqn) -> Hashable:
         return _parameter(jax.make_jaxpr(pullback)(*avals), _by_source)
     except Exception:  # A rule may refuse to run, which must not stop a call that needs none.
         return _by_identity(eqn)
+
+
+class _Same:
+    """A key that equals another only for the very same object, hashable or not."""
+
+    def __init__(self, item: Any) -> None:
+        self.item = item
+
+    def __hash__(self) -> int:
+        return id(self.item)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and self.item is other.item
 
 
 class _Hashed:

@@ -19,6 +19,7 @@ class Status(IntEnum):
     COLLAPSED_WEIGHTS = 3
     TOO_FEW_DRAWS = 4
     PARTIAL_COVER = 5
+    UNRESOLVED = 6
     POOR_PROPOSAL = 32
     MISSED_SUPPORT = 33
     NO_MODE = 34
@@ -47,6 +48,10 @@ _REASONS = {
     ),
     Status.TOO_FEW_DRAWS: "too few draws for an error bar; raise n",
     Status.PARTIAL_COVER: "the proposal covers only a part of the target; widen its support",
+    Status.UNRESOLVED: (
+        "much of the mass is closer to a bound than floats can resolve; use float64, or work with "
+        "the log of the distance to that bound"
+    ),
     Status.POOR_PROPOSAL: "no proposal fitted the posterior",
     Status.MISSED_SUPPORT: "the target has mass outside the proposal's support",
     Status.NO_MODE: "no mode was found",

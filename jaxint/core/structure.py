@@ -13,10 +13,16 @@ from jaxint.core.fingerprint import is_library_rule
 
 
 class Trait(enum.Flag):
-    """How a value may depend on the inputs of interest. Each is a possibility, not a proof."""
+    """How a value may depend on the inputs. Each is a possibility, not a proof.
+
+    An operation adds its own trait only to a value that both moves and is random.
+    """
 
     NONE = 0
-    VARIES = enum.auto()
+    MOVES = enum.auto()
+    RANDOM = enum.auto()
+    VARIES = MOVES | RANDOM
+    VANISHES = enum.auto()  # may touch zero, as a size or a square does
     SATURATES = enum.auto()  # may round to a constant over a whole region
     KINKS = enum.auto()
     JUMPS = enum.auto()
@@ -37,10 +43,13 @@ _TRAITS = {
 }
 
 
-def traits(function: Callable[..., PyTree], args: PyTree, chosen: Sequence[bool]) -> list[Trait]:
-    """Return how each leaf of ``function(*args)`` depends on the chosen leaves of ``args``."""
-    jaxpr = jax.make_jaxpr(lambda *args: function(*args))(*args).jaxpr
-    return _propagate(jaxpr, [Trait.VARIES if is_chosen else Trait.NONE for is_chosen in chosen])
+_KEEP_ZEROS = {"mul", "sqrt", "reduce_sum", "convert_element_type", "broadcast_in_dim", "reshape"}
+_POLES = {"log": 0, "rsqrt": 0, "pow": 0, "div": 1}  # the operand that must not vanish
+
+
+def traits(function: Callable[..., PyTree], args: PyTree, inputs: Sequence[Trait]) -> list[Trait]:
+    """Return the traits of each leaf of ``function(*args)``, given those of the arguments'."""
+    return _propagate(jax.make_jaxpr(lambda *args: function(*args))(*args).jaxpr, inputs)
 
 
 def _propagate(jaxpr: Jaxpr, inputs: Sequence[Trait]) -> list[Trait]:
@@ -56,14 +65,25 @@ def _propagate(jaxpr: Jaxpr, inputs: Sequence[Trait]) -> list[Trait]:
         if eqn.primitive.name == "jit":
             results = _propagate(eqn.params["jaxpr"].jaxpr, operands)
         else:
-            results = [_through(eqn, _union(operands))] * len(eqn.outvars)
+            results = [_through(eqn, operands)] * len(eqn.outvars)
         known.update(zip(eqn.outvars, results, strict=True))
     return [read(var) for var in jaxpr.outvars]
 
 
-def _through(eqn: JaxprEqn, incoming: Trait) -> Trait:
-    name = eqn.primitive.name
+def _through(eqn: JaxprEqn, operands: list[Trait]) -> Trait:
+    name, incoming = eqn.primitive.name, _union(operands)
+    if name not in _KEEP_ZEROS:
+        incoming &= ~Trait.VANISHES
+    if Trait.VARIES not in incoming:
+        return incoming
     own = _TRAITS.get(name, Trait.NONE)
+    if name in ("abs", "square", "integer_pow"):
+        own |= Trait.VANISHES
+    pole = 0 if name == "integer_pow" and eqn.params["y"] < 0 else _POLES.get(name)
+    if pole is not None and Trait.VANISHES in operands[pole]:
+        own |= Trait.JUMPS
+    if name in ("log", "log1p", "sqrt", "rsqrt", "pow") and eqn.invars[0].aval.dtype.kind == "c":
+        own |= Trait.JUMPS  # across the branch cut
     if name == "convert_element_type" and eqn.outvars[0].aval.dtype.kind in "biu":
         own = Trait.JUMPS
     if name in ("eq", "ne") and Trait.KINKS in incoming and eqn.invars[0] is not eqn.invars[1]:
@@ -80,6 +100,15 @@ def _union(items: Sequence[Trait]) -> Trait:
     for item in items:
         result |= item
     return result
+
+
+def uses(jaxpr: Jaxpr, primitive: str) -> bool:
+    """Say whether a primitive appears at any depth."""
+    return any(
+        eqn.primitive.name == primitive
+        or any(uses(inner, primitive) for inner in jaxprs_in_params(eqn.params))
+        for eqn in jaxpr.eqns
+    )
 
 
 def footprint(jaxpr: Jaxpr, varying: Sequence[bool] | None = None) -> int:

@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxint.core.arrays import PyTree, floats, is_traced, working_dtype
 from jaxint.core.bits import as_key, signed_tails
+from jaxint.distributions.supports import Interval, is_set
 
 Requirement = tuple[Any, str]
 
@@ -108,6 +109,21 @@ class Distribution:
     def may_repeat(self) -> bool:
         """Whether draws may be discrete, so that a whole sample can miss a value that matters."""
         return bool(self.stepped_parameters())
+
+    @property
+    def has_ends(self) -> bool:
+        """Whether continuous draws may pile up against a finite end."""
+        sets = jax.tree.leaves(self.support, is_leaf=is_set)
+        return any(isinstance(each, Interval) and each.may_end for each in sets)
+
+    def inward(self, x: PyTree, log_prob: Any) -> tuple[PyTree, Any]:
+        """Move a draw off an end that rounding holds it against; update its log density, if any."""
+
+        def move(support: Any, leaf: Any) -> Any:
+            return support.inward(leaf) if isinstance(support, Interval) else leaf
+
+        x = jax.tree.map(move, self.support, x, is_leaf=is_set)
+        return x, None if log_prob is None else self.log_prob(x)
 
     def to_show(self, x: PyTree) -> PyTree:
         """Return a draw as an error message should show it."""

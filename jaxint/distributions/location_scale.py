@@ -6,13 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.scipy import stats
 
 from jaxint.distributions.base import Elementwise, Requirement, finite, positive
 from jaxint.distributions.gaussian import normal_quantile
-from jaxint.distributions.supports import Interval
+from jaxint.distributions.supports import Interval, spacing
 
 
 class Uniform(Elementwise):
@@ -46,8 +45,7 @@ class Uniform(Elementwise):
 def between(low: jax.Array, high: jax.Array, tails: jax.Array) -> jax.Array:
     """Step in from the nearer end, and off it if rounding lands there: f may be singular."""
     x = jnp.where(jnp.signbit(tails), high, low) + (high - low) * tails
-    step = np.finfo(x.dtype).eps * 0.51
-    return lax.clamp(low + step * jnp.abs(low), x, high - step * jnp.abs(high))
+    return lax.clamp(low + spacing(low), x, high - spacing(high))
 
 
 @between.defjvp

@@ -12,7 +12,7 @@ from jaxint.core.arrays import PyTree, floats, is_number_list, is_traced, workin
 from jaxint.core.estimate import leaf_name
 from jaxint.distributions.base import Distribution
 from jaxint.distributions.location_scale import between
-from jaxint.distributions.supports import Interval
+from jaxint.distributions.supports import Interval, spacing
 
 
 @jax.tree_util.register_static
@@ -85,7 +85,7 @@ class Space:
         x, logs = z, jnp.zeros_like(z)
         if self.has_half_lines:
             logs = jnp.where(half, z, 0)
-            x = jnp.where(half, end + direction * jnp.exp(logs), x)
+            x = jnp.where(half, end + direction * jnp.maximum(jnp.exp(logs), spacing(end)), x)
         if self.has_intervals:
             side = jnp.where(z < 0, 1, -1)
             inside = between(low, high, side * jax.nn.sigmoid(side * z))
@@ -132,7 +132,10 @@ def space_of(init: PyTree, support: Any) -> tuple[Space, Any]:
             i for i, name in enumerate(names) if f"{name}.".startswith(f"{prefix}.") or not path
         ]
         if not matches:
-            raise ValueError(f"jaxint: support names {prefix!r}, but init has only {names}.")
+            raise ValueError(
+                f"jaxint: support names {prefix!r}, but the leaves of init are {names}. Bounds "
+                "that differ within one array go in one pair, (lows, highs)."
+            )
         for i in matches:
             bounds[i] = (bound.low, bound.high) if isinstance(bound, Interval) else bound
     try:

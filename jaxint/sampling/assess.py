@@ -19,7 +19,7 @@ from jaxint.sampling.tally import LogMoments, Spread
 _WITNESSES = 20  # the fewest terms that must carry the variance
 _SMALL_SAMPLE = 64
 FEW_WITNESSES = 1.5  # how much wider an error must be to stand on fewer
-_BEARABLE = 0.02  # the largest such error, in nats
+_BEARABLE = 0.02  # the largest error, in nats or as a share, that may rest on such allowances
 _FAR_TAIL = 10  # errors' worth of unreached tail past which the error bar is void
 _MISSED = 1e-3  # the share of the integral outside the support past which there is no answer
 
@@ -148,17 +148,26 @@ def _widened(reading: Reading, shift: jax.Array, doubt: jax.Array) -> Reading:
     return reading._replace(error=error, status=jnp.where(reading.status, reading.status, doubt))
 
 
-def allow_for_tails(problem: Problem, readings: Readings, shift: Answer) -> Readings:
-    """Widen the errors by what the unreached tails would add, or void them if that is much."""
+def allow_for_tails(
+    problem: Problem, readings: Readings, unreached: Answer, rounded: Answer | None
+) -> Readings:
+    """Widen the errors by what the probes of the tails found, or void them if that is much."""
 
-    def allow(reading: Reading, shift: jax.Array, status: Status) -> Reading:
-        return _widened(reading, shift, flag(~(shift <= _FAR_TAIL * reading.error), status))
+    def allow(reading: Reading, far: jax.Array, near: Any, status: Status) -> Reading:
+        if near is not None:
+            # The true points lie further out than the probe moved in.
+            reading = _widened(
+                reading, 4 * near, flag(4 * near > _BEARABLE * reading.scale, Status.UNRESOLVED)
+            )
+        return _widened(reading, far, flag(~(far <= _FAR_TAIL * reading.error), status))
 
-    pairs = zip(readings.values, jax.tree.leaves(shift.value), strict=True)
-    values = [allow(reading, own, Status.HEAVY_TAIL) for reading, own in pairs]
+    nears = [None] * len(readings.values) if rounded is None else jax.tree.leaves(rounded.value)
+    rows = zip(readings.values, jax.tree.leaves(unreached.value), nears, strict=True)
+    values = [allow(reading, far, near, Status.HEAVY_TAIL) for reading, far, near in rows]
     normalizer = readings.log_normalizer
     if normalizer is not None:
-        normalizer = allow(normalizer, shift.log_normalizer, Status.COLLAPSED_WEIGHTS)
+        near = None if rounded is None else rounded.log_normalizer
+        normalizer = allow(normalizer, unreached.log_normalizer, near, Status.COLLAPSED_WEIGHTS)
         if problem.self_normalized:
             values = [r._replace(status=jnp.maximum(r.status, normalizer.status)) for r in values]
     return readings._replace(values=values, log_normalizer=normalizer)

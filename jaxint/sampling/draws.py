@@ -20,7 +20,7 @@ from jaxint.distributions.base import Distribution
 from jaxint.distributions.joint import as_distribution
 from jaxint.sampling import points as layout
 from jaxint.sampling.faults import explain_parameters
-from jaxint.sampling.jumps import inspect_steps
+from jaxint.sampling.guard import inspect_steps
 from jaxint.sampling.points import Plan, Points
 from jaxint.sampling.problem import Problem
 from jaxint.sampling.stream import block_footprint
@@ -63,9 +63,9 @@ def _sample(key: jax.Array, dist: Distribution, plan: Plan, n: int, throw: bool)
     def inspector(dist: Distribution, moving: list[bool], order: int) -> jax.Array:
         return inspect_steps("sample", throw, dist, moving)
 
-    ready = inspected(inspector, 1, dist).prepared(n)
     points = Points.of(key, plan, dist.dimension)
-    return _collect(ready.transform, points, dist.dimension, n), _examine(dist).status != 0
+    draws = _collect(dist.prepared(n).transform, points, dist.dimension, n)
+    return inspected(draws, inspector, dist), _examine(dist).status != 0
 
 
 def _examine(dist: Distribution) -> Verdict:

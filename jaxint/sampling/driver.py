@@ -112,7 +112,7 @@ def _traits(problem: Problem) -> list[Trait]:
     if problem.f is None:
         return []
     x = draw_shape(problem.dist)
-    kinds = traits(problem.f, (x,), [True] * len(jax.tree.leaves(x)))
+    kinds = traits(problem.f, (x,), [Trait.VARIES] * len(jax.tree.leaves(x)))
     return [kind | Trait.JUMPS if kind and problem.dist.may_repeat else kind for kind in kinds]
 
 
@@ -130,8 +130,8 @@ def _survey(
     readings, missed = assess(problem, plan, totals, _traits(problem)), None
     answer = _gather(problem, readings, "value")
     if plan.draws >= SOBOL_FROM and problem.dist.dimension:
-        shift = probes.beyond_reach(key, problem, plan, answer, footprint)
-        readings = allow_for_tails(problem, readings, shift)
+        shifts = probes.in_the_tails(key, problem, plan, answer, footprint)
+        readings = allow_for_tails(problem, readings, *shifts)
     if problem.target is not None:
         outside = probes.outside_support(key, problem, plan, answer, footprint)
         if outside is not None:

@@ -8,7 +8,7 @@ import jax
 
 from jaxint.core.arrays import choice
 from jaxint.core.bits import as_key
-from jaxint.core.closure import Closure, trace, trace_log_density
+from jaxint.core.closure import Closure, check_callable, trace, trace_log_density
 from jaxint.core.estimate import Estimate
 from jaxint.distributions.joint import as_distribution, draw_shape
 from jaxint.sampling.draws import check_room, weighted_draws
@@ -55,6 +55,7 @@ def monte_carlo(
         >>> print(f"{est.value:.2f}", est.error < 0.01)
         4.00 True
     """
+    check_callable(f, "f")
     key, dist = as_key(key), as_distribution(dist)
     integrand = _integrand(f, dist, args, log)
     problem = Problem(dist, integrand, None, "monte_carlo", False, log, _is_checked(gradient))

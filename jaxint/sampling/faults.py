@@ -16,7 +16,8 @@ from jaxint.sampling.problem import Problem
 from jaxint.sampling.stream import NOWHERE
 
 _STEPS = 128
-_DIED = np.log(1e-9)
+# How far the terms must fade. A defensive proposal's weights are bounded, so less will do.
+_DIED, _DIED_DEFENSIVE = np.log(1e-9), np.log(1e-4)
 
 
 class Findings(NamedTuple):
@@ -85,7 +86,8 @@ def _has_died_away(
     seen = (jnp.cumsum(faulty, 1) == 0)[..., None] & (logs > -jnp.inf)
     steps = jnp.arange(_STEPS)[None, :, None]
     last = jnp.take_along_axis(logs, jnp.where(seen, steps, 0).max(1, keepdims=True), 1)[:, 0]
-    faded = last < jnp.where(seen, logs, -jnp.inf).max(1) + _DIED
+    fall = _DIED_DEFENSIVE if problem.dist.is_defensive else _DIED
+    faded = last < jnp.where(seen, logs, -jnp.inf).max(1) + fall
     ever = seen.any(1)
     return ever.any(1) & (faded | ~ever).all(1), log_weights[:, -1]
 

@@ -10,7 +10,8 @@ from jax import lax
 from jaxint.core.batching import any_lane
 from jaxint.core.block_sum import block_sum
 from jaxint.core.derivatives import inspected, with_derivatives
-from jaxint.sampling.jumps import inspect_run
+from jaxint.sampling import guard
+from jaxint.sampling.jumps import Terrain
 from jaxint.sampling.points import Block, Plan, Points, over_block
 from jaxint.sampling.problem import Answer, Problem
 from jaxint.sampling.stream import NOWHERE, Marks, block_footprint
@@ -35,8 +36,6 @@ def differentiable(run: Run, throw: bool) -> Answer:
 
 
 def _mean_influence(throw: bool, run: Run) -> Answer:
-    if run.problem.checks_gradient:
-        run = inspected(partial(inspect_run, throw), 1, run)
     problem, plan = run.problem.prepared(run.plan.draws), run.plan
     points = Points.of(run.key, plan, problem.dist.dimension)
     replicate = jnp.argmin(run.marks.counted)
@@ -44,7 +43,15 @@ def _mean_influence(throw: bool, run: Run) -> Answer:
     stand_in = Block(counted.tails[:, replicate], counted.keys[replicate])
     args = problem, points, run.answer, stand_in, run.marks.has_dropped
     footprint = block_footprint(problem.footprint(), plan)
-    return block_sum(_block_influence, args, run.answer, plan.length, footprint)
+    on_nan = partial(guard.refuse_nan, problem.caller) if throw else None
+    mean = block_sum(_block_influence, args, run.answer, plan.length, footprint, on_nan)
+    return inspected(mean, partial(_inspect, throw), run) if problem.checks_gradient else mean
+
+
+def _inspect(throw: bool, run: Run, moving: list[bool], order: int) -> jax.Array:
+    own = jax.tree.leaves(jax.tree.unflatten(jax.tree.structure(run), moving).problem)
+    terrain = Terrain(run.problem, own, order, run.answer, run.scale)
+    return guard.inspect(terrain, run.key, run.plan.draws, throw)
 
 
 def _block_influence(args: Any, start: Any, width: int) -> Answer:

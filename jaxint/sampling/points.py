@@ -132,10 +132,10 @@ class Points:
         return Block(signed_tails(high, low), _keys(splitmix(key_seeds, index)))
 
 
-def spare_points(key: jax.Array, count: int, dimension: int) -> tuple[jax.Array, jax.Array]:
-    """Return (point, coordinate) tails and keys of iid points that no estimate uses."""
-    counters = np.uint32(_MAX_LENGTH) + lax.iota(np.uint32, count * (dimension + 1))
-    high, low = splitmix(seed_of(key), counters.reshape(count, dimension + 1))
+def spare_points(key: jax.Array, index: np.ndarray, dimension: int) -> tuple[jax.Array, jax.Array]:
+    """Return (point, coordinate) tails and keys from a list of iid points that no estimate uses."""
+    starts = (_MAX_LENGTH + index * (dimension + 1)).astype(np.uint32)
+    high, low = splitmix(seed_of(key), starts[:, None] + lax.iota(np.uint32, dimension + 1)[None])
     return signed_tails(high[:, 1:], low[:, 1:]), _keys((high[:, 0], low[:, 0]))
 
 

@@ -1,6 +1,7 @@
 """Looking where the points do not go: a healthy sample says nothing about those places."""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 from jaxint.core.arrays import PyTree
 from jaxint.core.batching import map_points
 from jaxint.distributions.base import Distribution
-from jaxint.distributions.supports import Integers, Interval
+from jaxint.distributions.supports import Integers, Interval, is_set
 from jaxint.sampling.points import Plan, spare_points
 from jaxint.sampling.problem import Answer, Problem, Terms
 
@@ -33,31 +34,63 @@ def _influence(problem: Problem, terms: Terms, answer: Answer) -> Answer:
     return problem.influence(problem.screen(terms)[0], answer)
 
 
-def beyond_reach(
+def _into_tails(dimension: int, points: int, start: float, depth: float) -> np.ndarray:
+    """Return rows of coordinates, signed tails and weights: a rule for each tail past start."""
+    faces = min(2 * dimension, points // 2)
+    levels = min(points // faces, 32)
+    level, face = np.divmod(np.arange(faces * levels), faces)
+    root = (level + 0.5) / levels
+    tails = start * np.exp(-depth * root**2)
+    weights = tails * 2 * depth * root / levels * (2 * dimension / faces)
+    return np.stack(
+        [face // 2 * dimension // (faces // 2), np.where(face % 2, -tails, tails), weights]
+    )
+
+
+def in_the_tails(
     key: jax.Array, problem: Problem, plan: Plan, answer: Answer, footprint: int
-) -> Answer:
-    """Estimate what the tails add from so far out that a sample is unlikely to have been there.
+) -> tuple[Answer, Answer | None]:
+    """Send one coordinate at a time into its tails, and return two shifts in the answer.
 
-    One coordinate at a time goes into its tail, by a quadrature rule in the log of the probability.
+    The first is what the tails add from so far out that a sample is unlikely to have been there.
+    The second comes of moving the draws that rounding holds against an end a little further in.
     """
-    dimension = problem.dist.dimension
-    faces = min(2 * dimension, POINTS // 2)
-    depths = min(POINTS // faces, 32)
-    depth, face = np.divmod(np.arange(faces * depths), faces)
-    root = (depth + 0.5) / depths
-    far = np.exp(-_DEPTH * root**2) / (2 * dimension * plan.draws)
-    weights = far * 2 * _DEPTH * root / depths * (2 * dimension / faces)
-    coordinate = face // 2 * dimension // (faces // 2)
+    dimension, has_ends = problem.dist.dimension, problem.dist.has_ends
+    far = _into_tails(dimension, POINTS, 1 / (2 * dimension * plan.draws), _DEPTH)
+    near = _into_tails(dimension, POINTS // 2, 0.5, math.log(plan.draws) + 4)[
+        :, : POINTS * has_ends
+    ]
+    rule = np.concatenate([far, near, near], 1)
+    part = np.repeat([0, 1, 2], [far.shape[1], near.shape[1], near.shape[1]])
 
-    def evaluate(tails: jax.Array, key: jax.Array, coordinate: jax.Array, far: jax.Array) -> Answer:
-        tails = jnp.where(jnp.arange(dimension) == coordinate, far, tails)
-        own = _influence(problem, problem.terms(tails, key), answer)
+    def evaluate(
+        tails: jax.Array,
+        key: jax.Array,
+        coordinate: jax.Array,
+        tail: jax.Array,
+        is_moved: jax.Array,
+    ) -> Answer:
+        drawn = problem.draw(jnp.where(jnp.arange(dimension) == coordinate, tail, tails), key)
+        if has_ends:
+            drawn = jax.tree.map(partial(jnp.where, is_moved), problem.dist.inward(*drawn), drawn)
+        own = _influence(problem, problem.terms_at(*drawn), answer)
         return jax.tree.map(jnp.subtract, own, problem.mean_influence(answer))
 
-    tails, keys = spare_points(key, len(far), dimension)
-    signed = np.where(face % 2, -far, far).astype(tails.dtype)
-    influences = map_points(evaluate, footprint, tails, keys, coordinate, signed)
-    return _shift(problem, answer, influences, weights)
+    repeated = np.arange(len(part)) - (part == 2) * near.shape[1]
+    tails, keys = spare_points(key, repeated, dimension)
+    nodes = rule[0].astype(np.int32), rule[1].astype(tails.dtype), part == 2
+    influences = map_points(evaluate, footprint, tails, keys, *nodes)
+
+    def moved(leaf: jax.Array) -> jax.Array:
+        before, after = jnp.split(leaf[far.shape[1] :], 2)
+        return after - before
+
+    unreached = _shift(
+        problem, answer, jax.tree.map(lambda x: x[: far.shape[1]], influences), far[2]
+    )
+    if not has_ends:
+        return unreached, None
+    return unreached, _shift(problem, answer, jax.tree.map(moved, influences), near[2])
 
 
 class Outside(NamedTuple):
@@ -65,10 +98,6 @@ class Outside(NamedTuple):
 
     shift: Answer
     point: PyTree
-
-
-def _is_set(node: Any) -> bool:
-    return node is None or isinstance(node, Interval | Integers)
 
 
 def outside_support(
@@ -79,7 +108,7 @@ def outside_support(
     Reflection with a stretch is a change of variable, so these are importance weights too.
     """
     structure: Any
-    sets, structure = jax.tree.flatten(problem.dist.support, is_leaf=_is_set)
+    sets, structure = jax.tree.flatten(problem.dist.support, is_leaf=is_set)
     draw = structure.flatten_up_to(jax.eval_shape(problem.dist.transform, *problem.example()))
     # A function of whole numbers, such as a table look-up, is seldom -inf outside its domain.
     kinds = (Interval, Integers) if isinstance(problem.target, Distribution) else (Interval,)
@@ -111,7 +140,7 @@ def outside_support(
     count = min(max(plan.draws // 4, 32), POINTS) // 32 * 32
     index = np.arange(count)
     face = index % faces if faces <= count else index * faces // count
-    tails, keys = spare_points(key, count, problem.dist.dimension)
+    tails, keys = spare_points(key, index, problem.dist.dimension)
     stretch = np.array(_STRETCHES, tails.dtype)[(index // faces + index % faces) % len(_STRETCHES)]
     influences, xs = map_points(evaluate, footprint, tails, keys, face, stretch)
     densest = jnp.argmax(influences.log_normalizer)

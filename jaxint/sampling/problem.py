@@ -71,14 +71,20 @@ class Problem:
         tails = jnp.full(self.dist.dimension, 0.25, working_dtype())
         return tails, jax.random.wrap_key_data(jnp.zeros(2, jnp.uint32), impl="threefry2x32")
 
+    def draw(self, tails: jax.Array, key: jax.Array) -> tuple[PyTree, Any]:
+        """Return a point, and its log density if it is to be weighted."""
+        if self.target is None:
+            return self.dist.transform(tails, key), None
+        return self.dist.transform_with_log_prob(tails, key)
+
     def terms(self, tails: jax.Array, key: jax.Array) -> Terms:
         """Draw a point and evaluate there."""
-        if self.target is None:
-            return Terms(None, self.f(self.dist.transform(tails, key)))
-        return self.terms_at(*self.dist.transform_with_log_prob(tails, key))
+        return self.terms_at(*self.draw(tails, key))
 
-    def terms_at(self, x: PyTree, log_proposal: jax.Array) -> Terms:
+    def terms_at(self, x: PyTree, log_proposal: Any) -> Terms:
         """Evaluate at a point that was drawn with the given log density."""
+        if self.target is None:
+            return Terms(None, self.f(x))
         log_target = self.target.log_prob if isinstance(self.target, Distribution) else self.target
         return Terms(log_target(x) - log_proposal, None if self.f is None else self.f(x))
 

@@ -51,7 +51,7 @@ def test_stirlings_formula_its_error_and_its_derivatives():
         return (a - 0.5) * jnp.log(a) - a + math.log(2 * math.pi) / 2
 
     evidence = stirling(5.0).log_evidence
-    assert evidence.value == pytest.approx(formula(5.0), abs=1e-5)
+    assert evidence.value == pytest.approx(float(formula(5.0)), abs=1e-5)
     assert 1 < evidence.error / abs(math.lgamma(5) - evidence.value) < 6
     shapes = jnp.array([0.7, 5.0, 300.0])
     for transform in (jax.grad, jax.hessian):

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.ode import odeint
 from jax.flatten_util import ravel_pytree
 from jax.scipy import stats as jstats
-from scipy import special, stats
+from scipy import integrate, special, stats
 
 import jaxint
 from benchmarks.models import MODELS, cauchy
@@ -137,3 +138,31 @@ def test_without_throw_a_failure_is_nan_throughout():
     assert post.status == post.mean.status == jaxint.Status.POOR_PROPOSAL
     assert np.isnan([post.log_evidence.value, post.mean.value, post.expect(jnp.sin).value]).all()
     assert "not ok" in repr(post)
+
+
+def test_mass_against_a_bound_is_in_the_error():
+    def run(a):
+        return jaxint.posterior(
+            KEY, lambda p: jstats.beta.logpdf(p, a, a) + 200 * jnp.log(p), 0.5, support=(0, 1)
+        )
+
+    truth = special.betaln(200.5, 0.5) - special.betaln(0.5, 0.5)
+    assert_holds(run(0.5).log_evidence, truth, at_most=0.02)
+    with fails("closer to a bound than floats can resolve"):
+        run(0.05)
+    with fails("closer to a bound than floats can resolve"):
+        jaxint.posterior(KEY, lambda x: jstats.gamma.logpdf(x, 0.002), 1, support=POSITIVE)
+
+
+def test_a_model_may_solve_an_ode_and_its_data_may_change_afterwards():
+    data = np.array([0.4])
+
+    def log_joint(rate):
+        path = odeint(lambda y, t, rate: -rate * y, 1.0, jnp.array([0.0, 1.0]), rate, mxstep=200)
+        return jstats.norm.logpdf(data, path[1], 0.05).sum()
+
+    post = jaxint.posterior(KEY, log_joint, 1.0, support=(0, 3), n=1024)
+    mass = integrate.quad(lambda rate: stats.norm.pdf(0.4, math.exp(-rate), 0.05), 0, 3)[0]
+    assert_holds(post.log_evidence, math.log(mass), at_most=0.01)
+    data += 1
+    assert post.expect(lambda rate: rate).value == pytest.approx(float(post.mean.value), rel=1e-4)

@@ -82,6 +82,12 @@ def _in_a_scan(x, t):
         (mean(lambda x, t: jnp.floor(x), jaxint.Exponential), 0.8, "a jump"),
         (mean(_in_a_scan, lambda t: jaxint.Normal(np.zeros(20), 1)), 2.0, "a jump"),
         (mean(lambda key, t: jax.random.bernoulli(key, t), lambda t: jaxint.Key()), 0.3, "a jump"),
+        (mean(lambda x, t: jnp.mean(x + t > np.linspace(-2, 2, 300)), n=4096), 0.0, "a jump"),
+        (mean(lambda x, t: jnp.round(t * jnp.exp(x / 5), 2), n=4096), 100.0, "a jump"),
+        (mean(lambda x, t: 1e4 + x + (x > t)), 0.0, "a jump"),
+        (mean(lambda x, t: jnp.log(-1 + 1j * (x + t)).imag), 0.0, "a jump"),
+        (mean(lambda x, t: jnp.log(jnp.abs(x - t))), 1.0, "a pole"),
+        (mean(lambda x, t: jnp.sqrt(jnp.maximum(x - t, 0))), 1.0, "nan derivative"),
         (mean(lambda x, t: x, jaxint.Poisson), 3.0, "Poisson's rate"),
         (jax.grad(mean(lambda x, t: jnp.maximum(x - t, 0))), 0.5, "a kink"),
     ],
@@ -96,6 +102,12 @@ def test_a_refused_gradient_without_throw_is_nan_and_can_be_forced():
     assert value == pytest.approx(0.5, abs=1e-3)
     assert np.isnan(slope)
     assert jax.grad(mean(lambda x, t: x > t, gradient="pathwise"))(0.0) == 0
+
+
+def test_forward_mode_is_guarded_where_autodiff_sees_no_dependence():
+    with fails("a jump"):
+        jax.jvp(mean(lambda x, t: x > t), (0.0,), (1.0,))[1].item()
+    assert np.isnan(jax.hessian(mean(lambda x, t: jnp.abs(x - t), throw=False))(0.0))
 
 
 def test_small_noisy_steps_never_raise():

@@ -152,3 +152,11 @@ def test_estimators_nest():
 def test_bad_input_is_refused_at_once(call, kind, words):
     with pytest.raises(kind, match=f"jaxint: .*{words}"):
         call()
+
+
+def test_mass_that_floats_cannot_resolve_is_noticed_only_where_it_matters():
+    def run(f):
+        return jaxint.monte_carlo(KEY, f, jaxint.Beta(2, 0.05), 2**14)
+
+    assert run(lambda x: jnp.log1p(-x)).status == Status.UNRESOLVED
+    assert_holds(run(lambda x: x), 2 / 2.05, at_most=1e-3)

@@ -39,10 +39,10 @@ def test_late_direction_numbers_are_scipys():
 
 
 def test_scrambling_keeps_each_replicate_a_net():
-    u = np.asarray(jaxint.sample(KEY, jaxint.Uniform(np.zeros(1000), 1), 16 * 256))
-    replicate = u[3::16]
-    assert (np.sort((replicate * 256).astype(int), 0) == np.arange(256)[:, None]).all()
-    assert len({tuple(cell) for cell in (replicate[:, :2] * 16).astype(int)}) == 256
+    scrambled = Points.of(KEY, plan(16 * 256, "sobol", 1000), 1000).scrambled
+    words = np.asarray(sobol.words_from(scrambled, np.uint32(0), 256))
+    assert (np.sort(words >> 24) == np.arange(256)).all()
+    assert len({tuple(cell) for cell in words[:2, 3].T >> 28}) == 256
 
 
 @pytest.mark.parametrize("method", ["iid", "sobol"])
