@@ -2,8 +2,9 @@
 
 import json
 import math
-import resource
+import re
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +34,13 @@ def first_call(name, library):
     return seconds(ours if library == "jaxint" else nuts)
 
 
+def _peak_bytes():
+    """A GPU's peak, or this process's on Linux. ``getrusage`` would include its parent's."""
+    if jax.default_backend() != "cpu":
+        return jax.devices()[0].memory_stats()["peak_bytes_in_use"]
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def long_run(n, method):
     """Estimate E cos(Z) in float32."""
     jax.config.update("jax_enable_x64", False)
@@ -46,12 +54,11 @@ def long_run(n, method):
         return results
 
     elapsed = seconds(run)
-    device = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
     return {
         "seconds": elapsed,
         "miss": abs(float(results[0].value) - math.exp(-0.5)),
         "error": float(results[0].error),
-        "MB": device / 1e6 if device else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3,
+        "MB": _peak_bytes() / 1e6,
     }
 
 

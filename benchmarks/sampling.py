@@ -37,7 +37,7 @@ def _by_hand(f, law, n):
         mean, square = jax.lax.scan(step, jnp.zeros(2), jax.random.split(key, n // chunk))[0] / n
         return mean, jnp.sqrt((square - mean**2) / n)
 
-    chunks = {min(2**k, n) for k in ((12, 14, 16, 18) if _is_cpu() else (22, 24, 26))}
+    chunks = {min(2**k, n) for k in ((14, 16, 18) if _is_cpu() else (22, 24, 26))}
     settings = ({}, {"xla_cpu_prefer_vector_width": 512}) if _is_cpu() else ({},)
     variants = [
         jax.jit(partial(estimator, chunk), compiler_options=options)
@@ -77,7 +77,7 @@ def _scipy(law):
 
 
 def _draw_rates(method):
-    n, key = HOST_DRAWS if _is_cpu() else 2**30, jax.random.key(0)
+    n, key = 2**25 if _is_cpu() else 2**30, jax.random.key(0)
     for dtype, law in itertools.product(("float32", "float64"), LAWS):
         jax.config.update("jax_enable_x64", dtype == "float64")
         dist = LAWS[law](np.zeros(DIMENSION), 1)

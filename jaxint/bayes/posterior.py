@@ -30,7 +30,6 @@ from jaxint.sampling.points import SOBOL_FROM, plan
 from jaxint.sampling.problem import Problem
 from jaxint.sampling.stream import Totals, stream
 
-DEFAULT_DRAWS = 2**15
 MAX_PARAMETERS = 1000
 _FEWEST_EFFECTIVE = 100
 _MOST_LOST = 1e-3
@@ -63,7 +62,8 @@ def posterior(
         init: A rough start: a number, an array or a pytree of them.
         args: Further arguments of ``log_joint``. The results are differentiable in them.
         support: A pair ``(low, high)`` or an ``Interval``, or a dict of them by leaf.
-        n: The number of final draws: 32,768 by default, and 1,024 at least.
+        n: The number of final draws, 1,024 at least. By default 32,768, and twice that from eight
+            parameters on, where Sobol' points gain less.
         proposal: ``"student"``, a heavy-tailed mixture over the modes, which ``"auto"`` picks.
         throw: If False, a failure gives NaN and a ``status`` and does not raise.
 
@@ -77,10 +77,10 @@ def posterior(
     """
     key = as_key(key)
     choice(proposal, "proposal", ("auto", "student"))
-    n = DEFAULT_DRAWS if n is None else count(n, "n")
+    model, start = model_of(log_joint, init, support, args, "log_joint", MAX_PARAMETERS)
+    n = (2**15 if len(start) < 8 else 2**16) if n is None else count(n, "n")
     if n < SOBOL_FROM:
         raise ValueError(f"jaxint: posterior needs n >= {SOBOL_FROM:,} to check its fit, not {n}.")
-    model, start = model_of(log_joint, init, support, args, "log_joint", MAX_PARAMETERS)
     # The result evaluates the model again later, when the caller's arrays may have changed.
     model = jax.tree.map(lambda x: x if isinstance(x, jax.Array | float) else np.array(x), model)
     settings = Settings(plan(n, "sobol", len(start) + 2), throw)

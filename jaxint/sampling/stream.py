@@ -20,7 +20,7 @@ from jaxint.sampling.tally import LogMoments, Moments
 
 NOWHERE = np.uint32(2**32 - 1)
 _SHORT_RUN = 2**16  # up to here, a faster loop would not repay its compilation
-_LONG_RUN = 2**21  # from here, larger blocks repay the memory that they touch
+_LONG_RUN = 2**23  # from here, larger blocks repay the memory that they touch
 _NARROWEST = 8  # a block is sized as if a point were at least this wide: the tallies take room too
 
 
