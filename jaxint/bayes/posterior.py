@@ -25,8 +25,8 @@ from jaxint.core.status import Status, flag, gravest
 from jaxint.distributions.space import Space
 from jaxint.sampling import faults
 from jaxint.sampling.assess import FEW_WITNESSES
-from jaxint.sampling.driver import conclude
-from jaxint.sampling.points import SOBOL_FROM, plan
+from jaxint.sampling.driver import conclude, effort_to_conclude
+from jaxint.sampling.points import SOBOL_FROM, Plan, plan
 from jaxint.sampling.problem import Problem
 from jaxint.sampling.stream import Totals, stream
 
@@ -141,7 +141,8 @@ def _fit(
     components: int, key: jax.Array, model: Model, start: Proposal, modes: Modes, settings: Settings
 ) -> _Fitted:
     problem = _problem(model, adapt(components, key, model, start))
-    return _summarise(key, problem, stream(key, problem, settings.plan), modes, settings)
+    totals = stream(key, problem, settings.plan)
+    return _summarise(key, problem, settings.plan, totals, modes, settings.throw)
 
 
 @pipelined
@@ -169,11 +170,11 @@ def _select(condition: jax.Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
 
 
-@compiled(effort=Effort.LITTLE)
+@compiled(5, effort=effort_to_conclude)
 def _summarise(
-    key: jax.Array, problem: Problem, totals: Totals, modes: Modes, settings: Settings
+    key: jax.Array, problem: Problem, plan: Plan, totals: Totals, modes: Modes, throw: bool
 ) -> _Fitted:
-    outcome = conclude(key, problem, settings.plan, totals, settings.throw)
+    outcome = conclude(key, problem, plan, totals, throw)
     proposal: Any = problem.dist
     weighted, unflatten = outcome.estimate, proposal.space.layout.unflatten
 
@@ -201,7 +202,7 @@ def _summarise(
 
     is_poor = ~evidence.ok | ~(weighted.ess >= _FEWEST_EFFECTIVE) | modes.is_crowded
     # In few dimensions a mixture is cheap, and uneven weights often hide a curved ridge.
-    is_uneven = weighted.ess < 0.85 * 0.9 ** len(first) * float(settings.plan.draws)
+    is_uneven = weighted.ess < 0.85 * 0.9 ** len(first) * float(plan.draws)
     return _Fitted(
         summary,
         proposal.resized(MAX_COMPONENTS),

@@ -5,28 +5,43 @@ the same ``Program`` object, and so reuse one compiled executable.
 """
 
 import weakref
-from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxint.core.arrays import PyTree, is_number_list, working_dtype
-from jaxint.core.fingerprint import bind, fingerprint
+from jaxint.core.fingerprint import Place, bind, fingerprint, is_reopened
 
 _PROGRAMS: weakref.WeakValueDictionary[Hashable, "Program"] = weakref.WeakValueDictionary()
+
+
+class _Code(NamedTuple):
+    """A jaxpr without its constants.
+
+    Keeping those would hold on to users' data. It would also go stale: JAX reuses its float32 copy
+    of a NumPy array, changed or not, for as long as that copy lives.
+    """
+
+    constvars: Sequence[Any]
+    invars: Sequence[Any]
+    eqns: Sequence[JaxprEqn]
+    outvars: Sequence[Any]
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
     """The structure of a traced function. Equal structures share one object."""
 
-    jaxpr: Jaxpr
+    jaxpr: _Code
     outputs: jax.tree_util.PyTreeDef
+    slots: dict[Place, int]  # where in a closure's ``literals`` each number stands
 
 
 @jax.tree_util.register_dataclass
@@ -45,33 +60,56 @@ class Closure:
         return self.program.outputs.unflatten([var.aval for var in self.program.jaxpr.outvars])
 
     def __call__(self, point: PyTree) -> PyTree:
-        jaxpr = self.program.jaxpr
-        inputs = [*self.constants, *self.arguments, *jax.tree.leaves(point)]
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
-        used: Counter[str] = Counter()
+        inputs = [*self.arguments, *jax.tree.leaves(point)]
+        results = self._evaluate(self.program.jaxpr, self.constants, *inputs)
+        return self.program.outputs.unflatten(results)
 
-        def read(eqn: JaxprEqn | None, position: int, var: Any) -> Any:
+    def _evaluate(self, jaxpr: Jaxpr, constants: Sequence[Any], *inputs: Any) -> list[Any]:
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+
+        def read(owner: Any, position: int, var: Any) -> Any:
             if not isinstance(var, Literal):
                 return values[var]
-            if not _hoisted(eqn, position, var):
+            slot = self.program.slots.get((id(owner), position))
+            if slot is None:
                 return var.val
-            name = var.aval.dtype.name
-            used[name] += 1
-            return jax.lax.index_in_dim(self.literals[name], used[name] - 1, keepdims=False)
+            return lax.index_in_dim(self.literals[var.aval.dtype.name], slot, keepdims=False)
 
         for eqn in jaxpr.eqns:
             operands = [read(eqn, position, var) for position, var in enumerate(eqn.invars)]
-            values.update(zip(eqn.outvars, bind(eqn, *operands), strict=True))
-        results = [read(None, position, var) for position, var in enumerate(jaxpr.outvars)]
-        return self.program.outputs.unflatten(results)
+            results = self._reopen(eqn, operands) if is_reopened(eqn) else bind(eqn, *operands)
+            values.update(zip(eqn.outvars, results, strict=True))
+        return [read(jaxpr, position, var) for position, var in enumerate(jaxpr.outvars)]
 
+    def _reopen(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        """Trace control flow again, so that its bodies read this closure's numbers."""
+        options = eqn.params
 
-def _hoisted(eqn: JaxprEqn | None, position: int, literal: Literal) -> bool:
-    """Make an input of every scalar but the exponents that XLA turns into cheap operations."""
-    if literal.aval.shape or not jnp.issubdtype(literal.aval.dtype, jnp.number):
-        return False
-    is_exponent = eqn is not None and eqn.primitive.name == "pow" and position == 1
-    return not (is_exponent and float(abs(literal.val)) in (0.5, 2.0))
+        def body(closed: Any, *fixed: Any) -> Callable[..., list[Any]]:
+            return partial(self._evaluate, closed.jaxpr, closed.consts, *fixed)
+
+        if eqn.primitive.name == "cond":
+            return lax.switch(operands[0], list(map(body, options["branches"])), *operands[1:])
+        if eqn.primitive.name == "while":
+            a, b = options["cond_nconsts"], options["cond_nconsts"] + options["body_nconsts"]
+            test = body(options["cond_jaxpr"], *operands[:a])
+            step = body(options["body_jaxpr"], *operands[a:b])
+            return lax.while_loop(lambda c: test(*c)[0], lambda c: step(*c), operands[b:])
+
+        def unstacked(outer: Any, inner: Any) -> int:
+            return sum(x.aval.ndim == y.aval.ndim for x, y in zip(outer, inner, strict=True))
+
+        inner = options["jaxpr"].jaxpr
+        carried, end = unstacked(eqn.outvars, inner.outvars), unstacked(eqn.invars, inner.invars)
+        step = body(options["jaxpr"], *operands[: end - carried])
+
+        def scanned(carry: list[Any], items: list[Any]) -> tuple[list[Any], list[Any]]:
+            results = step(*carry, *items)
+            return results[:carried], results[carried:]
+
+        settings = {name: options[name] for name in ("length", "reverse", "unroll")}
+        last, stacked = lax.scan(scanned, operands[end - carried : end], operands[end:], **settings)
+        return last + stacked
 
 
 def check_callable(function: Any, name: str) -> None:
@@ -119,11 +157,15 @@ def trace(
             "of numpy, scipy or math, and jnp.where in place of a Python `if`."
         ) from error
 
-    key, literals = fingerprint(closed.jaxpr, _hoisted)
-    program = _PROGRAMS.setdefault((key, outputs[0]), Program(closed.jaxpr, outputs[0]))
+    code = _Code(*(getattr(closed.jaxpr, part) for part in _Code._fields))
+    key, literals = fingerprint(code)
     by_dtype: dict[np.dtype, list[Any]] = {}
-    for literal in literals:
-        by_dtype.setdefault(literal.aval.dtype, []).append(literal.val)
+    slots = {}
+    for place, (_, literal) in literals.items():
+        column = by_dtype.setdefault(literal.aval.dtype, [])
+        slots[place] = len(column)
+        column.append(literal.val)
+    program = _PROGRAMS.setdefault((key, outputs[0]), Program(code, outputs[0], slots))
     packed = {dtype.name: np.array(values, dtype) for dtype, values in by_dtype.items()}
     return Closure(program, list(closed.consts), arguments, packed)
 

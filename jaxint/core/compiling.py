@@ -34,18 +34,19 @@ def _cpu_options(effort: Effort) -> dict[str, Any]:
 
 
 def compiled(
-    *static_argnums: int, effort: Effort = Effort.FULL
+    *static_argnums: int, effort: Effort | Callable[..., Effort] = Effort.FULL
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Return a decorator like ``jax.jit(static_argnums=...)``."""
+    """Return a decorator like ``jax.jit``; ``effort`` may be a function of the arguments."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         jit = functools.partial(jax.jit, function, static_argnums=static_argnums)
-        inner, tuned = jit(), jit(compiler_options=_cpu_options(effort))
+        inner, variants = jit(), {each: jit(compiler_options=_cpu_options(each)) for each in Effort}
 
         @functools.wraps(function)
         def call(*args: Any) -> Any:
             if not _is_outermost_on_cpu():
                 return inner(*args)
+            tuned = variants[effort(*args) if callable(effort) else effort]
             compiler = _REHEARSAL.get()
             if compiler is None:
                 return tuned(*args)

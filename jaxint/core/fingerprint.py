@@ -18,8 +18,9 @@ _JITTED: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
 
 # How to tell apart the rules of two custom_jvp or custom_vjp calls.
 RuleKey = Callable[[JaxprEqn], Hashable]
-# Whether an equation's literal operand, by position, is an input of the compiled program.
-Hoisted = Callable[[JaxprEqn | None, int, Literal], bool]
+# The id of an equation, or of a jaxpr for its results, and a position among the operands.
+Place = tuple[int, int]
+Literals = dict[Place, tuple[int, Literal]]  # each with its rank
 
 
 def bind(eqn: JaxprEqn, *operands: Any) -> list[Any]:
@@ -37,35 +38,52 @@ def is_library_rule(eqn: JaxprEqn) -> bool:
     return all((part.debug_info.func_filename or "").startswith(_JAX_LIBRARY) for part in parts)
 
 
-def fingerprint(jaxpr: Jaxpr, hoisted: Hoisted) -> tuple[Hashable, list[Literal]]:
-    """Return the key, and in order the top-level literals that ``hoisted`` leaves out of it."""
-    return _walk(jaxpr, _by_derivative, hoisted)
+def is_reopened(eqn: JaxprEqn) -> bool:
+    """Say whether this is control flow that can be traced again around new numbers."""
+    return eqn.primitive.name in ("scan", "while") or (
+        eqn.primitive.name == "cond" and not eqn.params.get("branches_platforms")
+    )
 
 
-def _walk(jaxpr: Jaxpr, rule: RuleKey, hoisted: Hoisted | None = None) -> tuple[Hashable, Any]:
+def fingerprint(jaxpr: Jaxpr) -> tuple[Hashable, Literals]:
+    """Return the key, and the literals that it leaves out as they are to be inputs."""
+    literals: Literals = {}
+    return _walk(jaxpr, _by_derivative, literals, jnp.number), literals
+
+
+def _is_input(eqn: JaxprEqn | None, position: int, literal: Literal, kind: Any) -> bool:
+    """Take every scalar of this kind but the exponents that XLA turns into cheap operations."""
+    if literal.aval.shape or not jnp.issubdtype(literal.aval.dtype, kind):
+        return False
+    is_exponent = eqn is not None and eqn.primitive.name == "pow" and position == 1
+    return not (is_exponent and float(abs(literal.val)) in (0.5, 2.0))
+
+
+def _walk(
+    jaxpr: Jaxpr, rule: RuleKey, literals: Literals | None = None, kind: Any = None
+) -> Hashable:
     inputs = [*jaxpr.constvars, *jaxpr.invars]
     numbers = {var: number for number, var in enumerate(inputs)}
-    literals = []
 
     def atom(eqn: JaxprEqn | None, position: int, var: Any) -> Hashable:
         if not isinstance(var, Literal):
             return numbers[var]
-        if hoisted and hoisted(eqn, position, var):
-            literals.append(var)
-            return var.aval
-        return var.aval, _by_value(var.val)
+        if literals is None or not _is_input(eqn, position, var, kind):
+            return var.aval, _by_value(var.val)
+        # JAX may use one body in two places; the key must show that they share their numbers.
+        return var.aval, literals.setdefault((id(eqn or jaxpr), position), (len(literals), var))[0]
 
     key: list[Hashable] = [tuple(var.aval for var in inputs)]
     for eqn in jaxpr.eqns:
         operands = tuple([atom(eqn, position, var) for position, var in enumerate(eqn.invars)])
-        key.append((eqn.primitive, operands, _parameters(eqn, rule)))
+        key.append((eqn.primitive, operands, _parameters(eqn, rule, literals)))
         for var in eqn.outvars:
             numbers[var] = len(numbers)
     key.extend(atom(None, position, var) for position, var in enumerate(jaxpr.outvars))
-    return tuple(key), literals
+    return tuple(key)
 
 
-def _parameters(eqn: JaxprEqn, rule: RuleKey) -> Hashable:
+def _parameters(eqn: JaxprEqn, rule: RuleKey, literals: Literals | None) -> Hashable:
     name = eqn.primitive.name
     if name in ("custom_jvp_call", "custom_vjp_call"):
         key = _by_source if is_library_rule(eqn) else rule
@@ -76,16 +94,18 @@ def _parameters(eqn: JaxprEqn, rule: RuleKey) -> Hashable:
         if body not in _JITTED:
             _JITTED[body] = _Hashed(_parameter(body, _by_identity))
         return _JITTED[body]
-    return tuple([_parameter(value, rule) for value in eqn.params.values()])
+    inner = literals if is_reopened(eqn) else None
+    return tuple([_parameter(value, rule, inner) for value in eqn.params.values()])
 
 
-def _parameter(value: Any, rule: RuleKey) -> Hashable:
+def _parameter(value: Any, rule: RuleKey, literals: Literals | None = None) -> Hashable:
     if isinstance(value, ClosedJaxpr):
-        return _walk(value.jaxpr, rule)[0], tuple(map(_by_value, value.consts))
+        # A body's integers are counters and indices, which the compiler must see.
+        return _walk(value.jaxpr, rule, literals, jnp.inexact), tuple(map(_by_value, value.consts))
     if isinstance(value, Jaxpr):
-        return _walk(value, rule)[0]
+        return _walk(value, rule)
     if isinstance(value, tuple):
-        return tuple([_parameter(item, rule) for item in value])
+        return tuple([_parameter(item, rule, literals) for item in value])
     return value
 
 

@@ -62,9 +62,17 @@ def estimate(key: jax.Array, problem: Problem, plan: Plan, throw: bool) -> Any:
 
 def run(key: jax.Array, problem: Problem, plan: Plan, throw: bool) -> Outcome:
     """Stream and conclude. They are two programs, as only the first repays a slow compilation."""
-    return _conclude(key, problem, plan, stream(key, problem, plan), throw)
+    return conclude(key, problem, plan, stream(key, problem, plan), throw)
 
 
+def effort_to_conclude(key: jax.Array, problem: Problem, plan: Plan, *_: Any) -> Effort:
+    """Optimise only if the probes, which evaluate the problem, would otherwise be felt."""
+    size = sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(problem))
+    is_felt = plan.draws >= SOBOL_FROM and size > min(plan.draws // 32, 1500)
+    return Effort.SOME if is_felt else Effort.LITTLE
+
+
+@compiled(4, effort=effort_to_conclude)
 def conclude(key: jax.Array, problem: Problem, plan: Plan, totals: Totals, throw: bool) -> Outcome:
     """Turn the totals of a stream into a differentiable estimate."""
     frozen = lax.stop_gradient(problem).prepared(1)
@@ -95,9 +103,6 @@ def conclude(key: jax.Array, problem: Problem, plan: Plan, totals: Totals, throw
         )
     suspect = faults.is_suspect(frozen, findings)
     return Outcome(result, statuses.value, gather("error").value, suspect, findings)
-
-
-_conclude = compiled(4, effort=Effort.LITTLE)(conclude)
 
 
 def _exponentiated(log: Estimate) -> Estimate:

@@ -47,19 +47,13 @@ def block_footprint(problem_footprint: int, plan: Plan) -> int:
     return footprint // 4 if plan.draws >= _LONG_RUN else footprint
 
 
+@compiled(effort=lambda key, problem, plan: Effort.FULL if plan.draws > _SHORT_RUN else Effort.SOME)
 def stream(key: jax.Array, problem: Problem, plan: Plan) -> Totals:
     """Evaluate the problem at all the points. The totals carry no derivatives."""
-    return (_long if plan.draws > _SHORT_RUN else _short)(key, problem, plan)
-
-
-def _totals(key: jax.Array, problem: Problem, plan: Plan) -> Totals:
     problem = lax.stop_gradient(problem).prepared(plan.draws)
     footprint = block_footprint(problem.footprint(), plan)
     width = block_width(plan.length, footprint)
     return in_chunks(partial(_fold, width), footprint * width)(key, problem, plan)
-
-
-_short, _long = (compiled(effort=effort)(_totals) for effort in (Effort.SOME, Effort.FULL))
 
 
 def _fold(width: int, key: jax.Array, problem: Problem, plan: Plan) -> Totals:

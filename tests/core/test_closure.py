@@ -44,16 +44,29 @@ def test_a_call_traces_the_function_once():
     assert slope(0.0) == pytest.approx(1, abs=0.01)
 
 
+def _scan(x, t):
+    carry, steps = jax.lax.scan(lambda c, y: (c * t, y + x), x, np.arange(2.0), reverse=True)
+    return carry / t + steps[0] - x
+
+
 @pytest.mark.parametrize(
-    "build",
+    "f",
     [
-        lambda t: lambda x: jax.lax.scan(lambda c, _: (c * t, None), x, length=1)[0],
-        lambda t: lambda x: jax.lax.cond(x > 0, lambda: x * t, lambda: x),
-        lambda t: jax.jit(lambda x: (x * np.array([t, 0.0])).sum()),
+        _scan,
+        lambda x, t: jax.lax.cond(x > 0, lambda: x * t, lambda: 0.5),
+        lambda x, t: jax.lax.while_loop(lambda y: y < t - 0.1, lambda y: y + x / 2, x),
+        lambda x, t: jax.lax.fori_loop(0, 2, lambda _, y: y + t / 2, x - 1),
     ],
 )
-def test_numbers_inside_control_flow_are_not_stale(build):
-    assert [float(trace(build(t), POINT, (), "f")(jnp.array(1.0))) for t in (2.0, 3.0)] == [2, 3]
+def test_numbers_inside_control_flow_are_inputs(f):
+    closures = [trace(lambda x, t=t: f(x, t), POINT, (), "f") for t in (2.0, 3.0)]
+    assert [float(closure(jnp.array(1.0))) for closure in closures] == [2, 3]
+    assert closures[0].program is closures[1].program
+
+
+def test_numbers_inside_an_inner_jit_are_not_stale():
+    functions = [jax.jit(lambda x, t=t: (x * np.array([t, 0.0])).sum()) for t in (2.0, 3.0)]
+    assert [float(trace(f, POINT, (), "f")(jnp.array(1.0))) for f in functions] == [2, 3]
 
 
 def _jvp_rule(t):
