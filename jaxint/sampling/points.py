@@ -152,4 +152,11 @@ def over_block(
     function: Any, block: Block, *extras: jax.Array, differentiable: bool = False
 ) -> Any:
     """Apply ``function(tails, key, *extras)`` to each point; results end in (replicate, index)."""
-    return over_last_axes(function, (*block, *extras), block.keys.shape, differentiable)
+    arrays, (replicates, width) = (*block, *extras), block.keys.shape
+    if width > 1:
+        return over_last_axes(function, arrays, (replicates, width), differentiable)
+    # A last axis of one can make XLA's sums ten times slower.
+    rows = over_last_axes(
+        function, [x.swapaxes(-1, -2) for x in arrays], (1, replicates), differentiable
+    )
+    return jax.tree.map(lambda x: x.swapaxes(-1, -2), rows)

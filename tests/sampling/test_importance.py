@@ -155,3 +155,15 @@ def test_the_normaliser_alone_and_logs():
         assert_holds(
             jaxint.importance(KEY, lambda x: x + 500, target, wide, N, log=True), 500.5, 2e-3
         )
+
+
+def test_a_wide_integrand_takes_narrow_blocks_and_gives_the_same_answer():
+    def run(t, size):
+        def target(x):
+            return jnp.mean(bell(x - t) * jnp.ones(size))
+
+        result = jaxint.importance(KEY, identity, target, jaxint.Cauchy(0, 1), 2100, method="iid")
+        return result.value, (result.error, result.pareto_k, result.log_normalizer.value)
+
+    narrow, wide = (jax.value_and_grad(run, has_aux=True)(0.5, size) for size in (1, 2**14))
+    np.testing.assert_allclose(jax.tree.leaves(wide), jax.tree.leaves(narrow), rtol=0.01)
