@@ -9,7 +9,7 @@ import numpy as np
 from jaxint.approximation.mode import MAX_STEPS, NEWTON_SIZE, Quadratic, find_mode
 from jaxint.approximation.model import Model
 from jaxint.bayes.proposal import MAX_COMPONENTS, Proposal
-from jaxint.core.arrays import dot
+from jaxint.core.arrays import dot, total_size
 from jaxint.core.batching import in_chunks
 from jaxint.core.compiling import Effort, compiled
 
@@ -39,7 +39,11 @@ def _offsets(size: int) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate([np.zeros((1, size)), offsets]), np.append(0, ranks)[:, None]
 
 
-@compiled(effort=Effort.SOME)
+def _effort(model: Model, start: jax.Array) -> Effort:
+    return Effort.LITTLE if total_size(model) < 100 else Effort.SOME
+
+
+@compiled(effort=_effort)
 def find_modes(model: Model, start: jax.Array) -> Modes:
     """Climb from ``start`` and from spread-out places around it."""
     footprint = model.footprint()

@@ -24,6 +24,11 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def total_size(tree: PyTree) -> int:
+    """Count the numbers in a pytree."""
+    return sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(tree))
+
+
 def floats(value: Any, name: str) -> Any:
     """Convert a number, a list or an array to the working precision.
 

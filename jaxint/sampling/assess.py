@@ -183,8 +183,9 @@ def allow_for_support(
     every: list[Any] = [readings.log_normalizer, *readings.values]
     pairs = list(zip(every, jax.tree.leaves(shift), strict=True))
     large = [own > _MISSED * reading.scale for reading, own in pairs]
+    # The probe's narrow reflections cover only a part of the outside, so it reads low.
     normalizer, *values = (
-        _widened(reading, own, flag(is_large, Status.PARTIAL_COVER))
+        _widened(reading, 2 * own, flag(is_large, Status.PARTIAL_COVER))
         for (reading, own), is_large in zip(pairs, large, strict=True)
     )
     vital = large if problem.self_normalized or problem.f is None else large[1:]

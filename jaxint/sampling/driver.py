@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxint.core.arrays import PyTree
+from jaxint.core.arrays import PyTree, total_size
 from jaxint.core.batching import in_chunks
 from jaxint.core.compiling import Effort, compiled
 from jaxint.core.estimate import Count, Estimate
@@ -67,8 +67,7 @@ def run(key: jax.Array, problem: Problem, plan: Plan, throw: bool) -> Outcome:
 
 def effort_to_conclude(key: jax.Array, problem: Problem, plan: Plan, *_: Any) -> Effort:
     """Optimise only if the probes, which evaluate the problem, would otherwise be felt."""
-    size = sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(problem))
-    is_felt = plan.draws >= SOBOL_FROM and size > min(plan.draws // 32, 1500)
+    is_felt = plan.draws >= SOBOL_FROM and total_size(problem) > min(plan.draws // 32, 1500)
     return Effort.SOME if is_felt else Effort.LITTLE
 
 
