@@ -219,9 +219,9 @@ def _examine(
     key: jax.Array, model: Model, start: jax.Array, modes: Modes, settings: Settings, fit: _Fitted
 ) -> Verdict:
     sampled = faults.examine(key, _problem(model, fit.proposal), settings.plan, fit.findings)
-    # Along a flat direction the proposal strays so far that any NaN it meets is beside the point.
-    is_flat = modes.top.is_stationary & ~modes.top.is_peak
-    status = jnp.where(is_flat, flag(sampled.status != 0, Status.POOR_PROPOSAL), sampled.status)
+    # With no peak to hold it, the proposal strays so far that any NaN it meets is beside the point.
+    has_strayed = ~modes.top.is_peak & (modes.top.is_stationary | fit.is_poor)
+    status = jnp.where(has_strayed, flag(sampled.status != 0, Status.POOR_PROPOSAL), sampled.status)
     is_lost = modes.top.value == -jnp.inf
     status = gravest(
         status, flag(fit.is_poor, Status.POOR_PROPOSAL), flag(is_lost, Status.NOT_FINITE)
