@@ -201,6 +201,8 @@ def _summarise(
     summary = _Summary(evidence, mean, unflatten(sd), weighted.ess, weighted.pareto_k)
 
     is_poor = ~evidence.ok | ~(weighted.ess >= _FEWEST_EFFECTIVE) | modes.is_crowded
+    # A density that is still rising far from every draw is a funnel: healthy weights miss it.
+    is_poor |= ~modes.top.is_peak & ~proposal.is_near(modes.top.point)
     # In few dimensions a mixture is cheap, and uneven weights often hide a curved ridge.
     is_uneven = weighted.ess < 0.85 * 0.9 ** len(first) * float(plan.draws)
     return _Fitted(

@@ -112,12 +112,22 @@ class Proposal(Distribution):
         # The target carries the Jacobian, which is to stay as it was.
         return z, log_prob + self.space.constrain(z)[1] - log_jacobian
 
+    @property
+    def _sd(self) -> jax.Array:
+        return jnp.sqrt(jnp.sum(self.factors**2, 2))
+
+    def is_near(self, z: jax.Array) -> jax.Array:
+        """Say whether a point is within five standard deviations of some component."""
+        return jnp.any(
+            jnp.all(jnp.abs(z[None] - self.centres) < 5 * self._sd, 1) & (self.shares > 0)
+        )
+
     def mass_past_ends(self) -> jax.Array:
         """Guess the mass closer to a bound than floats go, for parameters spread over many decades.
 
         It lies in an exponential tail, which is too flat there for the sampling probes to notice.
         """
-        space, sd = self.space, jnp.sqrt(jnp.sum(self.factors**2, 2))
+        space, sd = self.space, self._sd
         total = jnp.zeros(())
         for end, inward in ((space.low, 1), (space.high, -1)):
             last, is_bounded = space.unconstrain(end + inward * 2 * spacing(end))

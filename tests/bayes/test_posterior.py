@@ -166,3 +166,14 @@ def test_a_model_may_solve_an_ode_and_its_data_may_change_afterwards():
     assert_holds(post.log_evidence, math.log(mass), at_most=0.01)
     data += 1
     assert post.expect(lambda rate: rate).value == pytest.approx(float(post.mean.value), rel=1e-4)
+
+
+def test_a_centred_hierarchy_is_refused_with_the_remedy():
+    def log_joint(p):
+        prior = jstats.expon.logpdf(p["tau"]) + jstats.norm.logpdf(p["theta"], 0, p["tau"]).sum()
+        return prior + jstats.norm.logpdf(np.linspace(-1, 1, 5), p["theta"], 2).sum()
+
+    with fails("non-centred"):
+        jaxint.posterior(
+            KEY, log_joint, {"tau": 1, "theta": np.zeros(5)}, support={"tau": POSITIVE}
+        )
