@@ -23,7 +23,8 @@ class Effort(enum.Enum):
     FULL = 3  # a hot loop
 
 
-def _cpu_options(effort: Effort) -> dict[str, Any]:
+def cpu_options(effort: Effort) -> dict[str, Any]:
+    """Return XLA's options for this much effort."""
     # LLVM prefers 256-bit vectors even where there are wider ones, which halves a loop's speed.
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
     if effort != Effort.FULL:
@@ -40,7 +41,7 @@ def compiled(
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         jit = functools.partial(jax.jit, function, static_argnums=static_argnums)
-        inner, variants = jit(), {each: jit(compiler_options=_cpu_options(each)) for each in Effort}
+        inner, variants = jit(), {each: jit(compiler_options=cpu_options(each)) for each in Effort}
 
         @functools.wraps(function)
         def call(*args: Any) -> Any:
