@@ -17,7 +17,7 @@ def block_budget(platform: str | None = None) -> int:
 
     A CPU wants it to fit its cache; an accelerator wants enough work to hide each launch.
     """
-    return 2**18 if (platform or jax.default_backend()) == "cpu" else 2**26
+    return 2**18 if (platform or jax.default_backend()) == "cpu" else 2**24
 
 
 def map_points(function: Callable[..., PyTree], footprint: int, *arrays: PyTree) -> PyTree:

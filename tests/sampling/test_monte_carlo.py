@@ -76,7 +76,8 @@ def test_memory_is_flat_in_n_and_counts_pass_32_bits():
         return jax.jit(transform(run)).lower(0.5).compile().memory_analysis().temp_size_in_bytes
 
     for transform in (lambda f: f, jax.grad):
-        assert memory(2**40, transform) < memory(2**30, transform) + 10**6
+        # Past 2**35 draws there are more replicates, and each holds a few numbers.
+        assert memory(2**40, transform) < 1.1 * memory(2**30, transform) + 10**6
     assert jax.eval_shape(lambda: jaxint.monte_carlo(KEY, jnp.sin, NORMAL, 2**40)).evals == 2**40
 
 
