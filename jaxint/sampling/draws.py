@@ -80,7 +80,7 @@ def weighted_draws(key: jax.Array, problem: Problem, plan: Plan) -> tuple[PyTree
     problem = problem.prepared(plan.draws)
 
     def weigh(tails: jax.Array, key: jax.Array) -> tuple[PyTree, jax.Array]:
-        x, log_proposal = problem.dist.transform_with_log_prob(tails, key)
+        x, log_proposal = problem.draw(tails, key)
         return x, problem.screen(problem.terms_at(x, log_proposal))[0].log_weight
 
     points = Points.of(key, plan, problem.dist.dimension)

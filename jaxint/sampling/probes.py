@@ -123,7 +123,7 @@ def outside_support(
         return None
 
     def evaluate(tails: jax.Array, key: jax.Array, face: jax.Array, stretch: jax.Array) -> Any:
-        x, log_proposal = problem.dist.transform_with_log_prob(tails, key)
+        x, log_proposal = problem.draw(tails, key)
         leaves = structure.flatten_up_to(x)
         for leaf, bound, step, first in ends:
             own = leaves[leaf]
