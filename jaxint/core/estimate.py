@@ -25,11 +25,12 @@ class Estimate:
     Attributes:
         value: The answer, shaped as the integrand's output.
         error: The same shape. For sampling, one standard error, and infinite if the sample cannot
-            support one. For Laplace, an indication of the approximation's error.
+            support one. For quadrature, an upper estimate of the absolute error. For Laplace, an
+            indication of the approximation's error.
         evals: The number of evaluations of the user's function.
         status: A ``Status`` code.
         replicates: For sampling, the value from each independent group of points, on a last axis.
-        dof: The degrees of freedom of ``error``.
+        dof: The degrees of freedom of ``error``, or None where it is a bound.
     """
 
     value: PyTree
@@ -37,7 +38,7 @@ class Estimate:
     evals: Any
     status: jax.Array
     replicates: PyTree
-    dof: float = field(metadata={"static": True})
+    dof: float | None = field(metadata={"static": True})
     quantity: str = field(metadata={"static": True})
     method: str = field(metadata={"static": True})
 
@@ -47,10 +48,10 @@ class Estimate:
         return self.status == Status.OK.value
 
     def interval(self, level: float = 0.95) -> tuple[PyTree, PyTree]:
-        """Return the ends of a confidence interval, by Student's t with ``dof`` degrees."""
+        """Return a confidence interval by Student's t, or for quadrature ``value ± error``."""
         if not 0 < level < 1:
             raise ValueError(f"jaxint: level must be between 0 and 1, as 0.95 is, not {level}.")
-        reach = student_reach(float(level), self.dof)
+        reach = 1.0 if self.dof is None else student_reach(float(level), self.dof)
 
         def end(sign: float) -> PyTree:
             def shift(value: Any, error: Any) -> Any:

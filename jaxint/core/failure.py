@@ -84,7 +84,8 @@ def _settle_traced(
 
 def trust(verdict: Verdict, throw: bool) -> jax.Array:
     """Return one if there is an answer and NaN if not; with ``throw``, computing it raises."""
-    factor = jnp.where(verdict.status == Status.OK, np.float32(1), np.float32(np.nan))
+    has_answer = verdict.status <= Status.TOLERANCE_NOT_MET
+    factor = jnp.where(has_answer, np.float32(1), np.float32(np.nan))
     return factor * _alarm(lax.stop_gradient(verdict)) if throw else factor
 
 

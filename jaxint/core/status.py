@@ -9,8 +9,8 @@ import jax.numpy as jnp
 class Status(IntEnum):
     """Why a result can or cannot be trusted. Larger codes are graver.
 
-    Codes below 32 keep the value and its gradient, and set the error to infinity.
-    The others mean that there is no answer: they raise, or with ``throw=False`` give NaN.
+    Codes below 31 keep the value and its gradient, and set the error to infinity. The others
+    raise. With ``throw=False`` a missed tolerance keeps its best value, and the rest give NaN.
     """
 
     OK = 0
@@ -20,12 +20,15 @@ class Status(IntEnum):
     TOO_FEW_DRAWS = 4
     PARTIAL_COVER = 5
     UNRESOLVED = 6
+    TOLERANCE_NOT_MET = 31
     POOR_PROPOSAL = 32
     MISSED_SUPPORT = 33
     NO_MODE = 34
     NO_GRADIENT = 35
     NOT_FINITE = 36
     INVALID_PARAMETER = 37
+    DIVERGENT = 38
+    ALL_ZERO = 39
 
     @property
     def reason(self) -> str:
@@ -52,12 +55,15 @@ _REASONS = {
         "much of the mass is closer to a bound than floats can resolve; use float64, or work with "
         "the log of the distance to that bound"
     ),
+    Status.TOLERANCE_NOT_MET: "the tolerance was not met; raise max_evals, or loosen rtol",
     Status.POOR_PROPOSAL: "no proposal fitted the posterior",
     Status.MISSED_SUPPORT: "the target has mass outside the proposal's support",
     Status.NO_MODE: "no mode was found",
     Status.NO_GRADIENT: "the gradient cannot be made right",
     Status.NOT_FINITE: "the function is NaN or infinite at a point that counts",
     Status.INVALID_PARAMETER: "a parameter is outside its range",
+    Status.DIVERGENT: "the integral diverges",
+    Status.ALL_ZERO: "the function was zero at every node",
 }
 
 

@@ -1,0 +1,1 @@
+"""Fixed rules, Gauss rules, adaptive quadrature and cubature."""
