@@ -62,5 +62,35 @@ def long_run(n, method):
     }
 
 
+def long_grid(n, axes):
+    """Integrate exp(-|x|**2) over the unit cube by the midpoint rule in float32."""
+    jax.config.update("jax_enable_x64", False)
+    results, axes = [], int(axes)
+    low = 0 if axes == 1 else [0] * axes
+
+    def run():
+        results.append(jaxint.riemann(lambda x: jnp.exp(-jnp.sum(x * x)), low, 1, int(n)))
+        return results
+
+    elapsed = seconds(run)
+    return {
+        "seconds": elapsed,
+        "miss": abs(float(results[0].value) - (math.sqrt(math.pi) * math.erf(1) / 2) ** axes),
+        "error": float(results[0].error),
+        "MB": _peak_bytes() / 1e6,
+    }
+
+
+def first_rule(case, library):
+    """Time the first call of one of ``benchmarks.rules``'s cases, in float32."""
+    from benchmarks.rules import CASES
+
+    jax.block_until_ready(jax.jit(jnp.negative)(1.0))
+    ours, by_hand, _ = CASES[case]()
+    return seconds(lambda: (ours if library == "jaxint" else jax.jit(by_hand))(1.5))
+
+
+JOBS = {job.__name__: job for job in (first_call, long_run, long_grid, first_rule)}
+
 if __name__ == "__main__":
-    print(json.dumps({"first_call": first_call, "long_run": long_run}[sys.argv[1]](*sys.argv[2:])))
+    print(json.dumps(JOBS[sys.argv[1]](*sys.argv[2:])))

@@ -14,6 +14,8 @@ from jaxint.distributions.mixture import Mixture
 from jaxint.distributions.multivariate import MultivariateNormal
 from jaxint.distributions.shaped import Beta, Gamma, StudentT
 from jaxint.distributions.supports import Integers, Interval
+from jaxint.quadrature.composite import newton_cotes, riemann, simpson, trapezoid
+from jaxint.quadrature.gauss import gauss, summation
 from jaxint.sampling.draws import sample
 from jaxint.sampling.driver import WeightedEstimate
 from jaxint.sampling.estimators import importance, monte_carlo
@@ -42,9 +44,15 @@ __all__ = [
     "StudentT",
     "Uniform",
     "WeightedEstimate",
+    "gauss",
     "importance",
     "laplace",
     "monte_carlo",
+    "newton_cotes",
     "posterior",
+    "riemann",
     "sample",
+    "simpson",
+    "summation",
+    "trapezoid",
 ]
