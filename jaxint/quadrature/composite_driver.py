@@ -20,7 +20,8 @@ from jaxint.distributions.base import Requirement
 from jaxint.quadrature import lattice, partition
 from jaxint.quadrature.grid import Grid
 from jaxint.quadrature.grid_faults import find_fault
-from jaxint.quadrature.grid_sum import Excuses, Integrand, effort_for, weighted_sum
+from jaxint.quadrature.grid_formula import Excuses, weighted_sum
+from jaxint.quadrature.grid_sum import Integrand, effort_for
 from jaxint.quadrature.stencils import Rule
 
 _NOT_FINITE = "needs finite limits, a finite distance apart. Use quad for an infinite range."
@@ -112,8 +113,8 @@ class Box:
             errors = [abs(value - better) + error for value, better, error in finer]
         return jax.tree.map(partial(jnp.where, self.is_empty(), 0), (values, errors))
 
-    def formula(self, caller: str, throw: bool, integrand: Integrand) -> Leaves:
-        """Return the sum, to be differentiated."""
+    def formula(self, caller: str, throw: bool, integrand: Integrand, zeros: Leaves) -> Leaves:
+        """Return the sum less ``zeros``, to be differentiated."""
         # An empty range at a singular point has derivatives of zero. The NaNs that it makes on
         # the way are discarded, and with NaN for its limits they raise no alarm.
         corner = lax.stop_gradient(integrand)(lax.stop_gradient(self).grid().heaviest())
@@ -125,7 +126,7 @@ class Box:
             return jnp.where(is_void, lax.stop_gradient(leaf), leaf)
 
         grid = jax.tree.map(lambda limit: jnp.where(is_void, jnp.nan, limit), self).grid()
-        sums = weighted_sum(caller, throw, jax.tree.map(freeze, integrand), grid)
+        sums = weighted_sum(caller, throw, jax.tree.map(freeze, integrand), grid, None, zeros)
         return [jnp.where(is_void, 0, total * lattice.volume(grid)) for total in sums]
 
 
@@ -162,10 +163,10 @@ class Edges:
     def integrate(self, integrand: Integrand) -> tuple[Leaves, Leaves]:
         return partition.integrate(integrand, self.edges, self.rule)
 
-    def formula(self, caller: str, throw: bool, integrand: Integrand) -> Leaves:
+    def formula(self, caller: str, throw: bool, integrand: Integrand, zeros: Leaves) -> Leaves:
         grid = self.grid()
         excuses = Excuses(lax.stop_gradient(grid).heaviest(), None)
-        return weighted_sum(caller, throw, integrand, grid, excuses)
+        return weighted_sum(caller, throw, integrand, grid, excuses, zeros)
 
 
 def estimate(caller: str, integrand: Integrand, region: Box | Edges, throw: bool) -> Estimate:
@@ -185,8 +186,10 @@ def _run(
     frozen = lax.stop_gradient(region)
     values, errors = frozen.integrate(lax.stop_gradient(integrand))
     signs = [~jnp.isfinite(value).all() for value in values] + list(_broken(frozen).values())
+    # These are NaN where the value has failed, so that its derivative does not raise in its place.
+    zeros = [0 * value for value in values]
     values = with_derivatives(
-        values, lambda args: args[0].formula(caller, throw, args[1]), (region, integrand)
+        values, lambda args: args[0].formula(caller, throw, *args[1:]), (region, integrand, zeros)
     )
     is_blind = isinstance(region, Box) and region.judge() is None
     errors = [jnp.where(jnp.isnan(error), jnp.inf, error.real) for error in errors]

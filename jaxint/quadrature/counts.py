@@ -1,6 +1,8 @@
 """The counts of a Poisson distribution, as an axis whose length follows the rate."""
 
+import math
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import jax
@@ -8,11 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxint.distributions.discrete import Poisson
+from jaxint.distributions.log_concave import by_precision, horner
 from jaxint.quadrature.grid import Index, Nodes
+from jaxint.quadrature.stencils import bernoulli
 from jaxint.quadrature.tables import toward
 
-_FIRST_FEW = 4  # counts that have a mass or a derivative of it even at a rate of zero
+_FIRST_FEW = 5
+
+
+def _stirling_series(terms: int) -> list[float]:
+    """Return the coefficients, in ``1 / k``, of Stirling's formula over the true ``k!``."""
+    logs = [-bernoulli(j + 1, Fraction(0)) / (j * (j + 1)) if j else 0 for j in range(terms)]
+    series = [Fraction(1)]
+    for m in range(1, terms):
+        series.append(sum((j * logs[j] * series[m - j] for j in range(1, m + 1)), Fraction(0)) / m)
+    return list(map(float, series))
 
 
 def largest_rate(dtype: Any) -> float:
@@ -35,24 +47,38 @@ def window(xp: Any, rate: Any) -> tuple[Any, Any]:
     return xp.floor(xp.maximum(rate - spread, 0)), xp.ceil(rate + above)
 
 
-def _log_mass(rate: jax.Array, counts: jax.Array) -> jax.Array:
-    unchecked = jax.tree.unflatten(jax.tree.structure(Poisson(0)), [rate])
-    return unchecked.log_density(counts)
+def _deviance(rate: jax.Array, counts: jax.Array) -> jax.Array:
+    """Return ``k log(k / rate) - k + rate``, by a series where its terms would cancel."""
+    gap = counts - rate
+    v = gap / (counts + rate)
+    series = horner([2 / (2 * j + 3) for j in range(by_precision(7, 16))], v * v)
+    direct = counts * jnp.log(jnp.maximum(counts, 1) / rate) - gap
+    return jnp.where(abs(v) < 1 / 3, v * (gap + counts * v * v * series), direct)
+
+
+def _own_mass(counts: jax.Array) -> jax.Array:
+    """Return the mass of each count when it is also the rate, by Stirling's series or exactly."""
+    listed = by_precision(8, 40)
+    exact = [k**k / math.factorial(k) * math.exp(-k) for k in range(listed)]
+    inverse = 1 / jnp.maximum(counts, 1)
+    series = horner(_stirling_series(by_precision(6, 10)), inverse) * jnp.sqrt(
+        inverse / (2 * math.pi)
+    )
+    place = jnp.minimum(counts, listed - 1).astype(np.int32)
+    return jnp.where(counts < listed, jnp.array(exact, counts.dtype)[place], series)
 
 
 @jax.custom_jvp
-def _mass_over(rate: jax.Array, counts: jax.Array, log_dampers: jax.Array) -> jax.Array:
-    """Return the masses over their dampers, with derivatives that hold at a rate of zero too."""
-    return jnp.exp(_log_mass(rate, counts) - log_dampers)
+def _mass_ratio(rate: jax.Array, counts: jax.Array) -> jax.Array:
+    """Return one, with the derivatives of each count's mass over its present value."""
+    return jnp.ones_like(counts)
 
 
-@_mass_over.defjvp
-def _mass_over_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    rate, counts, log_dampers = primals
-    masses, is_small = _mass_over(*primals), rate < 1
-    by_difference = _mass_over(rate, counts - 1, log_dampers) - masses
-    by_score = masses * ((counts - rate) / jnp.where(is_small, 1, rate))
-    return masses, jnp.where(is_small, by_difference, by_score) * tangents[0]
+@_mass_ratio.defjvp
+def _mass_ratio_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (rate, counts), ratio = primals, _mass_ratio(*primals)
+    floor = np.finfo(rate.dtype).tiny ** 0.25
+    return ratio, ratio * ((counts - rate) * (1 / jnp.maximum(rate, floor))) * tangents[0]
 
 
 @jax.tree_util.register_dataclass
@@ -83,8 +109,13 @@ class Counts:
             fixed.dtype
         )
         counts = toward(counts, jnp.floor(fixed), inward)
-        logs = _log_mass(fixed, counts)
-        halves = jnp.maximum(logs / 2, np.log(np.finfo(fixed.dtype).tiny) + 1)
-        halves = jnp.where((fixed < 1) & (counts <= _FIRST_FEW), 0, halves)
-        weights = jnp.where(flat < self.size, _mass_over(self.rate, counts, halves), 0)
-        return Nodes(counts[None], weights, jnp.exp(halves))
+        tiny = np.finfo(fixed.dtype).tiny
+        dampers = jnp.exp(-0.5 * _deviance(jnp.maximum(fixed, tiny), counts))
+        weights = dampers * _own_mass(counts) * _mass_ratio(self.rate, counts)
+        # Written out, these have the right derivatives even where they are zero.
+        mass = jnp.exp(-self.rate)
+        for k in range(_FIRST_FEW):
+            weights = jnp.where((fixed < 1) & (counts == k), mass, weights)
+            mass = mass * jnp.where(fixed < 1, self.rate, 0) / (k + 1)
+        dampers = jnp.where((fixed < 1) & (counts < _FIRST_FEW), 1, dampers)
+        return Nodes(counts[None], jnp.where(flat < self.size, weights, 0), dampers)

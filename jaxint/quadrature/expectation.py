@@ -18,11 +18,12 @@ from jaxint.core.status import Status, flag, gravest
 from jaxint.distributions.base import Distribution
 from jaxint.distributions.discrete import Poisson
 from jaxint.distributions.joint import draw_shape
+from jaxint.distributions.mixture import Mixture
 from jaxint.quadrature.counts import largest_rate
 from jaxint.quadrature.grid import Block, Grid
 from jaxint.quadrature.grid_faults import find_fault
+from jaxint.quadrature.grid_formula import Excuses, weighted_sum
 from jaxint.quadrature.grid_sum import (
-    Excuses,
     Integrand,
     Walk,
     abs_over_rows,
@@ -32,15 +33,12 @@ from jaxint.quadrature.grid_sum import (
     over_rows,
     spread,
     weighted,
-    weighted_sum,
 )
 from jaxint.quadrature.lattice import ROUNDING
 from jaxint.quadrature.laws import count_points, grids_of, parts_of
 
-_MAX_POINTS, _MAX_OPEN_POINTS = 2**34, 2**27
-_MAX_DIMENSION = 64
+_MAX_POINTS, _MAX_FLAT_POINTS = 2**34, 2**27
 _SAFETY = 3
-_POISSON_ROUNDING = 24  # epsilons, of a mass near the mode
 _SLIGHT_LOSS = 1e-3
 
 
@@ -61,12 +59,13 @@ def expectation(
         ):
             raise ValueError(f"jaxint: {caller} {_too_many()}")
     is_open = any(isinstance(part, Poisson) for part in parts_of(dist))
-    points, limit = count_points(dist, sizes[0]), _MAX_OPEN_POINTS if is_open else _MAX_POINTS
-    if points > limit or not 0 < dist.dimension <= _MAX_DIMENSION:
+    # The points of a mixture, or of a grid with counts, are numbered by one 32-bit index.
+    is_flat = is_open or any(isinstance(part, Mixture) for part in getattr(dist, "parts", [dist]))
+    points, limit = count_points(dist, sizes[0]), _MAX_FLAT_POINTS if is_flat else _MAX_POINTS
+    if points > limit:
         raise ValueError(
-            f"jaxint: {caller} would need about 2**{points.bit_length() - 1} points in "
-            f"{dist.dimension} dimensions, and the limits are 2**{limit.bit_length() - 1} points "
-            f"and 1 to {_MAX_DIMENSION} dimensions. Use fewer components, or monte_carlo."
+            f"jaxint: {caller} would need about 2**{points.bit_length() - 1} points, past the "
+            f"limit of 2**{limit.bit_length() - 1}. Use fewer components, or monte_carlo."
         )
     point = draw_shape(dist)
     leaves, structure = jax.tree.flatten(point)
@@ -103,9 +102,8 @@ def _read_block(rounding: int | None, integrand: Integrand, block: Block) -> _Su
 
 
 def _survey(integrand: Integrand, grid: Grid, is_main: bool) -> _Sums:
-    walk = Walk.of(integrand, grid)
-    rounding = ROUNDING + grid.dimension * (_POISSON_ROUNDING if walk.layout.is_open else 1)
-    return walk.survey(partial(_read_block, rounding if is_main else None), grid, integrand)
+    rounding = ROUNDING + grid.dimension if is_main else None
+    return Walk.of(integrand, grid).survey(partial(_read_block, rounding), grid, integrand)
 
 
 def _broken(integrand: Integrand, dist: Distribution, grid: Grid) -> dict[str, jax.Array]:
@@ -150,6 +148,7 @@ def _run(
     replay = integrand, dist, main.totals, sizes_of_terms
     values = with_derivatives(main.totals, partial(_formula, sizes[0], caller, throw), replay)
     points = [grid.size for grid in grids]
+    evals: Any
     if isinstance(points[0], int):
         evals, where = Count(sum(points)), f"{points[0]:,} point{'s' * (points[0] > 1)}"
     else:

@@ -1,18 +1,22 @@
 """``gauss`` and ``summation``."""
 
+import math
 from collections.abc import Callable
 from typing import Any
+
+import jax
 
 from jaxint.core.arrays import count
 from jaxint.core.closure import check_callable
 from jaxint.core.estimate import Estimate
 from jaxint.distributions.base import Distribution
 from jaxint.distributions.discrete import Poisson
-from jaxint.distributions.joint import Foreign, as_distribution
+from jaxint.distributions.joint import Foreign, as_distribution, draw_shape
 from jaxint.quadrature.expectation import Sizes, expectation
 from jaxint.quadrature.laws import CONTINUOUS, FINITE, count_points, parts_of
 from jaxint.quadrature.orthogonal import MAX_NODES
 
+_MAX_DIMENSION = 64
 _SPARE_POINTS = 2**17  # that a small rule may always spend on a finer one
 
 
@@ -45,8 +49,7 @@ def gauss(
         Golub and Welsch (1969), Calculation of Gauss quadrature rules, *Mathematics of
         Computation* 23.
     """
-    check_callable(f, "f")
-    dist, n = as_distribution(dist), count(n, "n")
+    dist, n = _checked("gauss", f, dist), count(n, "n")
     for part in parts_of(dist):
         if isinstance(part, Poisson):
             raise TypeError("jaxint: gauss has no nodes for Poisson. Use summation or monte_carlo.")
@@ -100,8 +103,7 @@ def summation(
         >>> print(f"{jaxint.summation(lambda k: k**2, jaxint.Poisson(3)).value:.3f}")
         12.000
     """
-    check_callable(f, "f")
-    dist = as_distribution(dist)
+    dist = _checked("summation", f, dist)
     for part in parts_of(dist):
         if not isinstance(part, (*FINITE, Poisson)):
             raise TypeError(
@@ -109,6 +111,19 @@ def summation(
                 f"{_name(part)}. Use gauss, quad or monte_carlo."
             )
     return expectation("summation", f, dist, Sizes((1,)), args, throw)
+
+
+def _checked(caller: str, f: Any, dist: Any) -> Distribution:
+    check_callable(f, "f")
+    dist = as_distribution(dist)
+    sizes = [math.prod(leaf.shape) for leaf in jax.tree.leaves(draw_shape(dist))]
+    if not 0 < min(sizes) <= sum(sizes) <= _MAX_DIMENSION:
+        raise ValueError(
+            f"jaxint: {caller} takes 1 to {_MAX_DIMENSION} components and no empty array, but a "
+            f"draw has parts of sizes {sizes}. Use monte_carlo for many components, or jax.vmap "
+            "for many separate means."
+        )
+    return dist
 
 
 def _name(dist: Distribution) -> str:

@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 
 MAX_POINTS = 2**44
-_MAX_ROWS = 2**31
+MAX_ROWS = 2**31
 _COLUMNS, _FEWEST_COLUMNS, _OPEN_COLUMNS = 1024, 16, 64
 _WIDEST_ROW = 2**22
 
@@ -196,18 +196,19 @@ class Layout:
 
 
 def lay_out(grid: Grid, footprint: int, period: int = 1, overlap: int = 0) -> Layout:
-    """Choose a layout whose strips are multiples of ``period`` long."""
+    """Choose a layout whose strips are multiples of ``period``, and of any that their axis has."""
     sizes = [axis.size for axis in grid.axes]
     room = min(max(_WIDEST_ROW // footprint, _FEWEST_COLUMNS), _COLUMNS)
     for k, size in enumerate(sizes):
         if not isinstance(size, int):
             return Layout((k,), min(room, _OPEN_COLUMNS), min(room, _OPEN_COLUMNS), True)
     order = sorted(range(len(sizes)), key=lambda k: -sizes[k])
-    stride = -(-max(room, overlap, 2 * grid.size // _MAX_ROWS) // period) * period
+    period = math.lcm(period, getattr(grid.axes[order[0]], "period", 1))
+    stride = -(-max(room, overlap, 2 * grid.size // MAX_ROWS) // period) * period
     if sizes[order[0]] > 2 * stride:
         return Layout((order[0],), stride + overlap, stride)
     widths = list(itertools.accumulate((sizes[k] for k in order), operator.mul))
     enough = next((i for i, width in enumerate(widths) if width > stride // 2), len(widths) - 1)
-    if widths[enough] > 4 * stride and grid.size // widths[enough - 1] < _MAX_ROWS:
+    if widths[enough] > 4 * stride and grid.size // widths[enough - 1] < MAX_ROWS:
         enough -= 1
     return Layout(tuple(order[: enough + 1]), widths[enough])

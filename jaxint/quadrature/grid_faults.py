@@ -14,8 +14,9 @@ from jaxint.core.status import Status, flag, gravest
 from jaxint.quadrature.grid import Block, Grid
 from jaxint.quadrature.grid_sum import Integrand, Walk, for_all, spread, weighted
 
-_TO_THE_MODE = 2**30
-_TAIL = 0.1  # the share of the mode's weight below which a point is in a tail
+_TO_THE_MODE, _FARTHEST = 2**30, 2**16  # in steps
+_TAIL, _REMOTE = 0.1, 1e-9  # the shares of the mode's weight below which a point is called so
+_UNSEEN = -1.0
 
 
 class Fault(NamedTuple):
@@ -27,7 +28,7 @@ class Fault(NamedTuple):
 
 
 def find_fault(integrand: Integrand, grid: Grid, sizes: list[jax.Array] | None = None) -> Fault:
-    """Return the heaviest fault of the first block that has one.
+    """Return a fault of the first block that has one: the first, or the nearest to the mode.
 
     A grid with tails needs ``sizes``, the sums of the sizes of its finite terms.
     """
@@ -48,10 +49,10 @@ def _search(walk: Walk, integrand: Integrand, grid: Grid, sizes: Any) -> Any:
         is_in_tail = is_growing = jnp.zeros_like(counts)
         if block.dampers is not None:
             inward = partial(walk.block, grid, start, width)
-            is_in_tail, has_died, is_growing = _read_tail(integrand, block, inward, sizes)
+            is_in_tail, has_died, is_growing = _read_tail(integrand, block, inward, counts, sizes)
             counts &= ~(is_in_tail & has_died)
             is_growing &= is_in_tail & for_all([~jnp.isnan(y) for y in values])
-        weights = abs(block.rows.weights * block.columns.weights)
+        weights = 1 if block.dampers is None else block.dampers
         worst = jnp.argmax(jnp.where(counts, weights, -1))
         status = gravest(
             flag(counts, Status.NOT_FINITE),
@@ -65,26 +66,47 @@ def _search(walk: Walk, integrand: Integrand, grid: Grid, sizes: Any) -> Any:
 
 
 def _read_tail(
-    integrand: Integrand, block: Block, inward: Any, sizes: list[jax.Array]
+    integrand: Integrand, block: Block, inward: Any, faulty: jax.Array, sizes: list[jax.Array]
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Say whether each point is in a tail, and if the two terms before it have died or grow.
 
-    A neighbour that is not finite excuses the point, as it is judged in its own turn.
+    Terms of zero are passed over, unless the weights themselves have died: a function that is cut
+    off to zero has not faded. A term that is not finite excuses the point, as it is judged in its
+    own turn.
     """
     eps, peak = np.finfo(block.points.dtype).eps, inward(_TO_THE_MODE).dampers ** 2
+    share = jnp.broadcast_to(block.dampers**2 / peak, faulty.shape)
+    is_in_tail, is_remote = share < _TAIL, share < _REMOTE
 
-    def terms(steps: jax.Array) -> list[jax.Array]:
-        moved = inward(steps)
-        values = [weighted(moved, y) for y in integrand.over(moved.points)]
-        return [abs(y * spread(moved.rows.weights, y)) for y in values]
+    def step(state: Any) -> Any:
+        steps, _, nears, fars = state
+        moved, found = inward(steps), []
+        for y, near, far in zip(integrand.over(moved.points), nears, fars, strict=True):
+            term = abs(weighted(moved, y) * spread(moved.rows.weights, y))
+            term = jnp.where(jnp.isfinite(y), term, jnp.inf)
+            first = jnp.where((term > 0) | spread(is_remote, term), term, _UNSEEN)
+            far = jnp.where((near >= 0) & (far < 0), term, far)
+            found.append((jnp.where(near < 0, first, near), far))
+        nears, fars = map(list, zip(*found, strict=True))
+        is_read = for_all([far >= 0 for far in fars]) | _excused(nears)
+        is_open = faulty & is_in_tail & ~is_read & ((moved.dampers**2 < peak) | (steps == 1))
+        return steps + 1, is_open.any(), nears, fars
 
-    died, growing = [], []
-    for (near, far), size in zip(
-        lax.map(terms, np.arange(1, 3, dtype=np.int32)), sizes, strict=True
-    ):
+    unseen = [jnp.full(size.shape + faulty.shape, _UNSEEN, size.dtype) for size in sizes]
+    state = np.int32(1), jnp.any(faulty & is_in_tail), unseen, unseen
+    nears, fars = lax.while_loop(lambda s: s[1] & (s[0] < _FARTHEST), step, state)[2:]
+    faint, growing = [], []
+    for near, far, size in zip(nears, fars, sizes, strict=True):
         scale = size[..., None, None] * spread(peak, near)
-        is_faint = (near <= 4 * eps * scale) & (far <= eps**0.5 * scale)
-        died.append(is_faint | ~jnp.isfinite(near))
+        faint.append((near <= 4 * eps * scale) & (far <= eps**0.5 * scale))
         growing.append((near > 0.9 * far) & (far > 0))
-    is_in_tail = jnp.broadcast_to(block.dampers**2 < _TAIL * peak, block.points.shape[1:])
-    return is_in_tail, for_all(died), ~for_all([~each for each in growing])
+    has_died = for_all(faint) & _for_any([near >= 0 for near in nears]) | _excused(nears)
+    return is_in_tail, has_died, _for_any(growing)
+
+
+def _excused(nears: list[jax.Array]) -> jax.Array:
+    return _for_any([near == jnp.inf for near in nears])
+
+
+def _for_any(conditions: list[jax.Array]) -> jax.Array:
+    return ~for_all([~holds for holds in conditions])

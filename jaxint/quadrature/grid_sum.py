@@ -17,16 +17,14 @@ from jaxint.core.batching import any_lane, block_budget, in_chunks
 from jaxint.core.block_sum import block_sum
 from jaxint.core.closure import Closure
 from jaxint.core.compiling import Effort
-from jaxint.core.derivatives import perturbed, restrict
-from jaxint.core.failure import Verdict, trust
-from jaxint.core.status import Status, flag
-from jaxint.core.structure import footprint_of, uses
+from jaxint.core.structure import footprint_of
+from jaxint.core.sums import Compensated
 from jaxint.core.vectorize import over_last_axes
-from jaxint.quadrature.grid import Block, Grid, Layout, lay_out
+from jaxint.quadrature.grid import MAX_ROWS, Block, Grid, Layout, lay_out
 
 # An open grid is summed by nested loops of this length, which skip what lies past its end.
 _FAN, _LEVELS, _OPEN_ROWS = 32, 3, 256
-_SHORT_RUN = 2**16
+_SHORT_RUN, _SHORT_ROW = 2**16, 256
 
 
 @jax.tree_util.register_dataclass
@@ -70,9 +68,15 @@ def effort_for(points: float) -> Effort:
     return Effort.FULL if points > _SHORT_RUN else Effort.SOME
 
 
-def along_rows(terms: jax.Array) -> jax.Array:
-    """Add up each row of a block. As a product, XLA does it faster than as a reduction."""
-    return dot(terms, jnp.ones(terms.shape[-1], terms.dtype))
+def along_rows(terms: jax.Array, weights: jax.Array | None = None) -> jax.Array:
+    """Add up each row of a block, perhaps with a weight for each column."""
+    weights = jnp.ones(terms.shape[-1], terms.dtype) if weights is None else weights
+    # On a CPU, JAX 0.10 is much faster with a product, but it adds in sequence: rounding builds up.
+    is_short = terms.shape[-1] <= _SHORT_ROW
+    if is_short and jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu":
+        return dot(terms, weights.astype(terms.dtype))
+    # Merged with a sum over the rows, the reduction would be eight times as slow.
+    return lax.optimization_barrier(jnp.sum(terms * spread(weights, terms), -1))
 
 
 def weighted(block: Block, values: jax.Array) -> jax.Array:
@@ -101,6 +105,12 @@ def spread(array: Any, like: jax.Array) -> jax.Array:
 def kept(keep: Any, values: jax.Array) -> jax.Array:
     """Return the values, with zero for each point that is not to be kept."""
     return jnp.where(spread(keep, values), values, 0)
+
+
+def for_all(conditions: list[jax.Array]) -> jax.Array:
+    """Say, for each point, whether a condition holds for every number of every leaf."""
+    each = [jnp.all(holds, range(holds.ndim - 2)) for holds in conditions]
+    return functools.reduce(jnp.logical_and, each)
 
 
 class Walk(NamedTuple):
@@ -138,7 +148,7 @@ class Walk(NamedTuple):
         if not self.layout.is_open:
             return True
         width = self.width(grid)
-        return (grid.size < 2.0**31) & (self.length(grid) // width <= _FAN**_LEVELS)
+        return (grid.size < MAX_ROWS / 2) & (self.length(grid) // width <= _FAN**_LEVELS)
 
     def block(self, grid: Grid, start: Any, width: int, inward: int = 0) -> Block:
         """Return ``width`` rows from ``start`` on."""
@@ -171,7 +181,11 @@ class Walk(NamedTuple):
 
         def some(span: int, packed: Any, start: Any, on_nan: Any = None) -> PyTree:
             if span == width:
-                return one_block(packed, start, width)
+                # A sum of one block, or the skipped branch would fill in zeros for all that a
+                # derivative stores.
+                return block_sum(
+                    lambda both, *_: one_block(both[0], both[1], width), (packed, start), like, 1, 1
+                )
             return block_sum(
                 partial(part, span // _FAN), (packed, start), like, _FAN, 2**62, on_nan
             )
@@ -190,99 +204,20 @@ class Walk(NamedTuple):
         """Add up a term that needs no derivatives; ``vmap`` runs a few lanes at a time."""
         if not self.layout.is_open:
             return in_chunks(partial(self.add, term), self.footprint)(grid, args)
-        return in_chunks(partial(self.add, term), self.footprint * self.width(grid))(grid, args)
+        width = self.width(grid)
 
+        def run(grid: Grid, args: PyTree) -> PyTree:
+            def one_block(number: Any) -> PyTree:
+                return term(args, self.block(grid, number * np.uint32(width), width))
 
-class Excuses(NamedTuple):
-    """What it takes to keep the points that do not count out of a derivative."""
+            def step(number: Any, sums: list[Compensated]) -> list[Compensated]:
+                terms = jax.tree.leaves(one_block(number))
+                return [total.plus(each) for total, each in zip(sums, terms, strict=True)]
 
-    stand_in: jax.Array  # a point that counts
-    negligible: Any  # in a tail, the size of a term that cannot matter
+            like, structure = jax.tree.flatten(jax.eval_shape(one_block, np.uint32(0)))
+            blocks = jnp.where(self.fits(grid), self.length(grid) // width, 0)
+            sums = [Compensated.zeros(each.shape, each.dtype) for each in like]
+            sums = lax.fori_loop(np.uint32(0), blocks, step, sums)
+            return jax.tree.unflatten(structure, [total.value for total in sums])
 
-
-def weighted_sum(
-    caller: str,
-    throw: bool,
-    integrand: Integrand,
-    grid: Grid,
-    excuses: Excuses | None = None,
-    centre: list[jax.Array] | None = None,
-) -> list[jax.Array]:
-    """Return the weighted sum of the function less ``centre``, with flat memory under ``grad``.
-
-    Without ``excuses`` every point counts.
-    """
-    on_nan = partial(_refuse_nan, caller) if throw else None
-    return Walk.of(integrand, grid).add(_block_total, grid, (integrand, excuses, centre), on_nan)
-
-
-def _block_total(args: Any, block: Block) -> list[jax.Array]:
-    integrand, excuses, centre = args
-    if excuses is None:
-        values = integrand.over(block.points, differentiable=True)
-    else:
-        values = _guarded(integrand, block.points, lax.stop_gradient((block, excuses)))
-    if centre is not None:
-        values = [y - c[..., None, None] for y, c in zip(values, centre, strict=True)]
-    if block.dampers is not None:
-        values = [lax.optimization_barrier(y * spread(block.dampers, y)) for y in values]
-    terms = [y * spread(block.columns.weights, y) for y in values]
-    return [over_rows(block, along_rows(each)) for each in terms]
-
-
-def for_all(conditions: list[jax.Array]) -> jax.Array:
-    """Say, for each point, whether a condition holds for every number of every leaf."""
-    each = [jnp.all(holds, range(holds.ndim - 2)) for holds in conditions]
-    return functools.reduce(jnp.logical_and, each)
-
-
-@jax.custom_jvp
-def _guarded(integrand: Integrand, points: jax.Array, context: Any) -> list[jax.Array]:
-    """Return the values, with zero for any that is not finite.
-
-    Zero times NaN is NaN, so derivatives are taken at the stand-in wherever a point that does not
-    count has no finite value or no finite derivative.
-    """
-    return [jnp.where(jnp.isfinite(y), y, 0) for y in integrand.over(points)]
-
-
-@partial(_guarded.defjvp, symbolic_zeros=True)
-def _guarded_jvp(primals: Any, tangents: Any) -> tuple[list[jax.Array], list[jax.Array]]:
-    integrand, points, (block, excuses) = primals
-    moving = perturbed(tangents[:2])
-
-    def evaluate(keep: Any, pair: Any) -> list[jax.Array]:
-        safe = pair[1]
-        if keep is not None:
-            safe = jnp.where(keep[None], safe, excuses.stand_in[:, None, None])
-        return pair[0].over(safe, differentiable=True)
-
-    probe, free = restrict(partial(evaluate, None), lax.stop_gradient(primals[:2]), moving)
-    if uses(integrand.f.program.jaxpr, "custom_vjp_call"):
-        values = slopes = probe(free)
-    else:
-        values, slopes = jax.jvp(probe, (free,), ([jnp.ones_like(x) for x in free],))
-    is_spare = ~block.has_weight
-    if block.dampers is not None:
-        terms = [abs(weighted(block, y) * spread(block.rows.weights, y)) for y in values]
-        faded = [t <= n[..., None, None] for t, n in zip(terms, excuses.negligible, strict=True)]
-        is_spare |= for_all(faded) & (block.dampers < np.finfo(points.dtype).eps ** 0.25)
-    keep = for_all([jnp.isfinite(y) for y in values])
-    keep &= ~is_spare | for_all([jnp.isfinite(slope) for slope in slopes])
-
-    safely, free = restrict(partial(evaluate, keep), (integrand, points), moving)
-    directions = [t for t, m in zip(jax.tree.leaves(tangents[:2]), moving, strict=True) if m]
-    changes = jax.jvp(safely, (free,), (directions,))[1]
-    return _guarded(*primals), [kept(keep, change) for change in changes]
-
-
-def _refuse_nan(caller: str, is_nan: jax.Array) -> jax.Array:
-    return trust(Verdict(flag(is_nan, Status.NO_GRADIENT), None, caller, _explain_nan), True)
-
-
-def _explain_nan(status: Status, facts: None) -> str:
-    return (
-        "got a nan derivative at a node where f itself is finite, as a sqrt or a power has at 0. "
-        "Give it a safe input, as in jnp.sqrt(jnp.where(y > 0, y, 1)), or use a rule with no node "
-        "there."
-    )
+        return in_chunks(run, self.footprint * width)(grid, args)

@@ -16,13 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxint.core.arrays import dot
 from jaxint.distributions.supports import spacing
 from jaxint.quadrature.grid import Block, Grid, Index, Layout, Nodes
-from jaxint.quadrature.grid_sum import Integrand, Walk, abs_over_rows, along_rows, spread, weighted
+from jaxint.quadrature.grid_sum import Integrand, Walk, along_rows, kept, spread
 from jaxint.quadrature.stencils import Rule, difference, end_error, roughness_factor
 
-ROUNDING = 4  # in epsilons of the sum of the terms' sizes
+ROUNDING = 8  # in epsilons of the sum of the terms' sizes
 _END_FACTOR = 16  # enough for an end as singular as x ** -0.75
 
 
@@ -49,6 +48,11 @@ class Lattice:
     def steps(self) -> int:
         """The number of spaces between nodes that the range holds."""
         return self.panels * self.rule.degree
+
+    @property
+    def period(self) -> int:
+        """The number of nodes after which the weights repeat."""
+        return self.rule.degree
 
     @property
     def scale(self) -> float:
@@ -156,23 +160,40 @@ def _profile_of(axis: Lattice, sums: jax.Array) -> _Profile:
     return _Profile(roughness, sums[..., :reach], sums[..., : -reach - 1 : -1])
 
 
-def _profile_of_strips(layout: Layout, grid: Grid, block: Block, values: jax.Array) -> _Profile:
-    """Read a block's share of a long axis, one line at a time."""
+def _read_strips(layout: Layout, grid: Grid, block: Block, values: jax.Array) -> tuple[Any, Any]:
+    """Return the sum along each row of a long axis, and the block's share of its profile."""
     axis, index = grid.axes[layout.inner[0]], block.indices[layout.inner[0]]
-    last, reach, weights = layout.strips(grid) - 1, axis.order + 1, block.rows.weights
-    is_whole = axis.left_after(index)[:, : layout.stride] >= axis.order
-    sizes = _differences(values, axis.order)
-    roughness = along_rows(jnp.where(spread(is_whole, sizes), sizes, 0))
-    stop = axis.size - last * layout.stride
+    last, reach = np.uint32(layout.strips(grid) - 1), axis.order + 1
+    stop = axis.size - int(last) * layout.stride
+
+    # Only the first and last strips have weights of their own, so no weight is computed per point.
+    middle, final = (axis.at(index._replace(strip=s)).weights[0] for s in (np.uint32(1), last))
+    middle = jnp.where(index.offset[0] < layout.stride, middle, 0)
+
+    def in_strip(strip: Any, chosen: Any, other: Any) -> jax.Array:
+        return jnp.where(spread(index.strip[:, 0] == strip, chosen), chosen, other)
+
+    excess = float(axis.rule.is_closed * axis.rule.pattern[0] * axis.scale / 2) * values[..., 0]
+    lines = in_strip(last, along_rows(values, final), along_rows(values, middle)) - in_strip(
+        0, excess, 0
+    )
+
+    # The rounding joins the roughness, which saves a pass over the values.
+    rounding = _rounding(axis) / roughness_factor(axis.rule, axis.order)
+    sizes = _differences(values, axis.order) + rounding * abs(values[..., : layout.stride])
+    sizes = kept(axis.left_after(index)[:, : layout.stride] >= axis.order, sizes)
+    roughness = along_rows(lax.optimization_barrier(sizes))
 
     def end(strip: Any, nodes: jax.Array) -> jax.Array:
-        return jnp.sum(nodes * spread(jnp.where(index.strip == strip, weights, 0), nodes), -2)
+        return kept(index.strip == strip, nodes).sum(-2)
 
-    return _Profile(
-        abs_over_rows(block, roughness),
-        end(0, values[..., :reach]),
-        end(np.uint32(last), values[..., stop - reach : stop])[..., ::-1],
-    )
+    lower, upper = end(0, values[..., :reach]), end(last, values[..., stop - reach : stop])
+    return lines, _Profile(roughness.sum(-1), lower, upper[..., ::-1])
+
+
+def _rounding(axis: Lattice) -> float:
+    """Return the rounding that a value of one adds, in the weights of a step."""
+    return float(ROUNDING * np.finfo(axis.a.dtype).eps * abs(axis.rule.pattern).mean())
 
 
 def _error(axis: Lattice, profile: _Profile) -> jax.Array:
@@ -202,7 +223,7 @@ def _error(axis: Lattice, profile: _Profile) -> jax.Array:
 
 class _Sums(NamedTuple):
     total: jax.Array
-    size: jax.Array
+    size: Any  # of the terms, unless the profile of a long axis includes their rounding
     rows: dict[int, jax.Array]  # for each outer axis, the weighted sum at each of its nodes
     columns: Any  # the sum down each column, or the profile of a long axis
 
@@ -212,21 +233,21 @@ def _read_block(layout: Layout, forgives: bool, args: Any, block: Block) -> list
 
     def read(values: jax.Array) -> _Sums:
         values = jnp.where(jnp.isfinite(values), values, 0) if forgives else values
-        values = lax.optimization_barrier(values)
-        terms, weights = weighted(block, values), block.rows.weights[:, 0]
-        lines, sizes = along_rows(terms), along_rows(abs(terms))
-        lines *= spread(weights, lines)
+        values = lax.optimization_barrier(values * spread(block.rows.weights, values))
+        if layout.stride:
+            (lines, profile), size = _read_strips(layout, grid, block, values), None
+        else:
+            weights = block.columns.weights[0]
+            lines = along_rows(values, weights)
+            profile = values.sum(-2)
+            size = along_rows(abs(values), abs(weights)).sum(-1)
         rows = {
             k: jnp.zeros((*lines.shape[:-1], grid.axes[k].size), lines.dtype)
             .at[..., block.indices[k].strip[:, 0]]
             .add(lines)
             for k in layout.outer(grid)
         }
-        if layout.stride:
-            columns: Any = _profile_of_strips(layout, grid, block, values)
-        else:
-            columns = dot(weights.astype(values.dtype), values)
-        return _Sums(lines.sum(-1), abs_over_rows(block, sizes), rows, columns)
+        return _Sums(lines.sum(-1), size, rows, profile)
 
     return [read(values) for values in integrand.over(block.points)]
 
@@ -259,12 +280,13 @@ def integrate(
     If it ``forgives``, a value that is not finite is taken as zero.
     """
     longest = max(grid.axes, key=lambda axis: axis.size)
-    walk = Walk.of(integrand, grid, longest.rule.degree, longest.order)
+    walk = Walk.of(integrand, grid, overlap=longest.order)
     read = partial(_read_block, walk.layout, forgives)
     values, errors, unit = [], [], volume(grid)
     for sums in walk.survey(read, grid, (integrand, grid)):
         profiles, info = _profiles(walk.layout, grid, sums), np.finfo(unit.dtype)
         error = sum(_error(grid.axes[k], profile) for k, profile in profiles.items())
         values.append(sums.total * unit)
-        errors.append((error + ROUNDING * info.eps * sums.size) * abs(unit))
+        rounding = 0 if sums.size is None else ROUNDING * info.eps * sums.size
+        errors.append((error + rounding) * abs(unit))
     return values, errors

@@ -1,7 +1,6 @@
 """A distribution as a grid: Gauss nodes for what is continuous, the support for what is not."""
 
 import math
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -19,54 +18,13 @@ from jaxint.distributions.mixture import Mixture
 from jaxint.distributions.multivariate import MultivariateNormal
 from jaxint.distributions.shaped import Beta, Gamma
 from jaxint.quadrature.counts import Counts, window
-from jaxint.quadrature.grid import Grid, Index, Nodes
+from jaxint.quadrature.grid import Grid
 from jaxint.quadrature.orthogonal import GaussRule, hermite, jacobi, laguerre
 from jaxint.quadrature.tables import Table
+from jaxint.quadrature.unions import Union, item, stacked_union
 
 CONTINUOUS = Uniform, Normal, LogNormal, Exponential, Gamma, Beta, MultivariateNormal
 FINITE = Bernoulli, Categorical
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Union:
-    """An axis that lists the points of several grids, each with its share of the weight."""
-
-    grids: tuple[Grid, ...]
-    shares: jax.Array
-
-    def _sizes(self) -> list[Any]:
-        return [math.prod(axis.size for axis in grid.axes) for grid in self.grids]
-
-    @property
-    def size(self) -> Any:
-        """The number of nodes."""
-        return sum(self._sizes())
-
-    def heaviest(self) -> jax.Array:
-        """Return a point of the heaviest grid."""
-        return jnp.stack([grid.heaviest() for grid in self.grids])[jnp.argmax(self.shares)]
-
-    def at(self, index: Index, inward: Any = 0) -> Nodes:
-        """Return nodes and their weights."""
-        flat, start, parts, starts = jnp.asarray(index.flat), np.uint32(0), [], []
-        for k, (grid, size) in enumerate(zip(self.grids, self._sizes(), strict=True)):
-            own = jnp.minimum(jnp.maximum(flat, start) - start, size - 1)
-            nodes = grid.at(Index(own), inward)
-            parts.append(nodes._replace(weights=nodes.weights * self.shares[k]))
-            starts.append(start)
-            start = start + size
-        if any(part.dampers is not None for part in parts):
-            ones = jnp.ones_like(parts[0].weights)
-            parts = [p._replace(dampers=ones) if p.dampers is None else p for p in parts]
-        nodes = parts[0]
-        for first, part in zip(starts[1:], parts[1:], strict=True):
-            nodes = jax.tree.map(partial(_where, flat >= first), part, nodes)
-        return nodes._replace(weights=jnp.where(flat < start, nodes.weights, 0))
-
-
-def _where(condition: jax.Array, chosen: jax.Array, other: jax.Array) -> jax.Array:
-    return jnp.where(jnp.broadcast_to(condition, chosen.shape), chosen, other)
 
 
 def parts_of(dist: Distribution) -> list[Distribution]:
@@ -117,13 +75,9 @@ def grids_of(dist: Any, sizes: tuple[int, ...]) -> list[Grid]:
     flat = jax.tree.map(lambda leaf: leaf.reshape(dist.dimension, *leaf.shape[rank:]), dist)
     stacks = jax.vmap(partial(_axes, sizes))(flat) if dist.dimension > 1 else None
     if stacks is None:
-        return [Grid((axis,), (0,), 1) for axis in _axes(sizes, _item(flat, 0))]
+        return [Grid((axis,), (0,), 1) for axis in _axes(sizes, item(flat, 0))]
     places = tuple(range(dist.dimension))
-    return [Grid(tuple(_item(stack, k) for k in places), places, len(places)) for stack in stacks]
-
-
-def _item(stack: Any, k: int) -> Any:
-    return jax.tree.map(lambda leaf: leaf[k], stack)
+    return [Grid(tuple(item(stack, k) for k in places), places, len(places)) for stack in stacks]
 
 
 def _joined(*grids: Grid) -> Grid:
@@ -145,19 +99,8 @@ def _mixed(dist: Mixture, sizes: tuple[int, ...]) -> list[Grid]:
         dimension = options[0][0].dimension
     else:
         stacks = jax.vmap(lambda part: grids_of(part, sizes))(dist.components.broadcast())
-        axes, dimension = [_stacked(stack, shares) for stack in stacks], stacks[0].dimension
+        axes, dimension = [stacked_union(stack, shares) for stack in stacks], stacks[0].dimension
     return [Grid((axis,), (0,), dimension) for axis in axes]
-
-
-def _stacked(stack: Grid, shares: jax.Array) -> Any:
-    """Return the union of grids that differ only in their numbers; of tables, as one table."""
-    size = _item(stack, 0).size
-    if not isinstance(size, int) or len(stack.axes) > 1:
-        return Union(tuple(_item(stack, k) for k in range(len(shares))), shares)
-    index = Index(np.uint32(0), 1, np.arange(size, dtype=np.uint32)[None])
-    points, weights, dampers = jax.vmap(lambda grid: grid.at(index), out_axes=-2)(stack)
-    points, weights = points.reshape(stack.dimension, -1), (weights[0] * shares[:, None]).ravel()
-    return Table(points, weights, None if dampers is None else dampers.ravel(), len(shares))
 
 
 def _table(points: Any, log_weights: Any) -> Table:

@@ -1,9 +1,9 @@
 """Gauss rules of the standard Normal, Gamma and Beta distributions.
 
-An eigenvalue solver gives the nodes only to the precision of the largest, and the weights only to
-that of one. So its nodes are polished by Newton's method, and the weights are Christoffel's
-numbers, both from a recurrence in the Cholesky factor of the Jacobi matrix. That factor fixes small
-nodes and tiny weights to their own precision.
+The nodes are the eigenvalues of a Jacobi matrix, but a solver gives them only to the precision of
+the largest, and the weights only to that of one. So rough nodes are polished by Newton's method,
+and the weights are Christoffel's numbers, both by a recurrence in the matrix's Cholesky factor.
+That factor fixes small nodes and tiny weights to their own precision.
 
 Shapes that are Python floats give NumPy rules, in extended precision where there is one. JAX
 scalars give rules in the working precision, which are differentiable.
@@ -42,11 +42,38 @@ def _repeat(xp: Any, step: Callable[[Any, Any], Any], state: Any, *items: Any) -
     return functools.reduce(step, zip(*items, strict=True), state)
 
 
-def _eigenvalues(xp: Any, q: Any, e: Any) -> Any:
+def _eigenvalues(q: np.ndarray, e: np.ndarray) -> np.ndarray:
     """Return those of the Jacobi matrix, whose factor has the roots of ``q`` and ``e``."""
-    q, e = lax.stop_gradient((q, e)) if xp is jnp else (q.astype(float), e.astype(float))
-    below = xp.diag(xp.sqrt(q[:-1]) * xp.sqrt(e[1:]), -1)
-    return xp.maximum(xp.linalg.eigvalsh(xp.diag(q + e) + below + below.T), 0)
+    lower = np.diag(q + e) + np.diag(np.sqrt(q[:-1] * e[1:]), -1)
+    return np.maximum(np.linalg.eigvalsh(lower.astype(float)), 0).astype(q.dtype)
+
+
+def _bisected(q: jax.Array, e: jax.Array, sizes: tuple[int, ...]) -> jax.Array:
+    """Return rough eigenvalues for each size, by counting those below a guess.
+
+    Batches of LAPACK's eigenvalue solver can deadlock when XLA runs several at once.
+    """
+    orders, ranks = np.repeat(sizes, sizes), np.concatenate([np.arange(n) for n in sizes])
+    items = np.arange(len(q)), q, jnp.append(e[1:], 0)
+
+    def halve(_: Any, state: Any) -> Any:
+        low, width = state[0], state[1] / 2
+        x = (low + width) ** 2
+
+        def pivot(state: Any, item: Any) -> Any:
+            (shift, below), (k, diagonal, after) = state, item
+            ratio = shift / (diagonal + shift)
+            below += (diagonal + shift < 0) & (k < orders)
+            return after * jnp.where(jnp.isnan(ratio), 1, ratio) - x, below
+
+        below = _repeat(jnp, pivot, (-x, jnp.zeros(x.shape, np.int32)), *items)[1]
+        return jnp.where(below > ranks, low, low + width), width
+
+    reach = jnp.sqrt(e.max())
+    low = jnp.maximum(jnp.sqrt(q.min()) - reach, 0)
+    start = jnp.full(len(ranks), low), jnp.sqrt(q.max()) + reach - low
+    low, width = lax.fori_loop(0, len(q).bit_length() + 16, halve, start)
+    return (low + width / 2) ** 2
 
 
 def _rules(xp: Any, q: Any, e: Any, sizes: tuple[int, ...]) -> GaussRule:
@@ -59,13 +86,13 @@ def _rules(xp: Any, q: Any, e: Any, sizes: tuple[int, ...]) -> GaussRule:
     zero = xp.zeros(1, q.dtype)
     steps = np.arange(len(q)), root_q, xp.append(zero, root_e), xp.append(root_e, zero + 1)
     # Starting low uses the whole range of floats. A node whose sum overflows has no weight.
-    low = np.sqrt(info.tiny / info.eps)
+    low, limit = np.sqrt(info.tiny / info.eps), info.max * info.eps
 
     def advance(x: Any, state: Any, item: Any) -> Any:
         (value, odd, slope, odd_slope, total), (k, diagonal, before, after) = state, item
         odd = (x * value - before * odd) / diagonal
         odd_slope = (value + x * slope - before * odd_slope) / diagonal
-        total = total + value * value
+        total = xp.where(total > limit, total, total + value * value)
         value, slope = (odd - diagonal * value) / after, (odd_slope - diagonal * slope) / after
         new = value, odd, slope, odd_slope, total
         return tuple(xp.where(k < orders, a, b) for a, b in zip(new, state, strict=True))
@@ -75,15 +102,21 @@ def _rules(xp: Any, q: Any, e: Any, sizes: tuple[int, ...]) -> GaussRule:
         start = none + low, none, none, none, none
         value, _, slope, _, total = _repeat(xp, partial(advance, x), start, *steps)
         # Scaled, so that no derivative of the quotient squares a tiny slope.
-        size = abs(lax.stop_gradient(slope) if xp is jnp else slope)
-        is_live, step = total < info.max * info.eps, (value / size) / (slope / size)
-        return xp.where(is_live & xp.isfinite(step), x - step, x), x, total
+        scale = lax.optimization_barrier(lax.stop_gradient(1 / slope)) if xp is jnp else 1
+        step = (value * scale) / (slope * scale)
+        # A step that goes wild makes a NaN, so that a rough node cannot pass for a polished one.
+        polished = xp.where(abs(step) < (q + e).max() / 16, x - step, np.nan)
+        return xp.where(total > limit, x, polished), x, total
 
-    guess = xp.concatenate([_eigenvalues(xp, q[:n], e[:n]) for n in sizes]).astype(q.dtype)
+    guess: Any
+    if xp is jnp:
+        guess = _bisected(lax.stop_gradient(q), lax.stop_gradient(e), sizes)
+    else:
+        guess = np.concatenate([_eigenvalues(q[:n], e[:n]) for n in sizes])
     with np.errstate(all="ignore"):
         _, nodes, totals = _repeat(xp, sweep, (guess,) * 3, np.arange(_SWEEPS))
         logs = 2 * xp.log(low / xp.sqrt(totals)) if xp is np else _log_share(low, totals)
-    return GaussRule(nodes, xp.where(totals < info.max * info.eps, logs, -np.inf))
+    return GaussRule(nodes, xp.where(totals > limit, -np.inf, logs))
 
 
 def _log_share(low: Any, totals: jax.Array) -> jax.Array:

@@ -36,9 +36,9 @@ def newton_cotes_weights(degree: int) -> tuple[Fraction, ...]:
 
 
 @functools.cache
-def _bernoulli(m: int, x: Fraction) -> Fraction:
+def bernoulli(m: int, x: Fraction) -> Fraction:
     """Return the Bernoulli polynomial of degree ``m`` at ``x``."""
-    lower = sum((math.comb(m + 1, j) * _bernoulli(j, x) for j in range(m)), Fraction(0))
+    lower = sum((math.comb(m + 1, j) * bernoulli(j, x) for j in range(m)), Fraction(0))
     return x**m - lower / (m + 1)
 
 
@@ -100,7 +100,7 @@ def end_error(rule: Rule, order: int, is_upper: bool) -> np.ndarray:
     degree = rule.degree
     panel = [(degree - place if is_upper else place, weight) for place, weight in rule.panel]
     moments = [
-        -sum(w * _bernoulli(m + 1, place / degree) for place, w in panel)
+        -sum(w * bernoulli(m + 1, place / degree) for place, w in panel)
         * Fraction(degree**m, m + 1)
         for m in range(order)
     ]
