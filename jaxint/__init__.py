@@ -14,8 +14,9 @@ from jaxint.distributions.mixture import Mixture
 from jaxint.distributions.multivariate import MultivariateNormal
 from jaxint.distributions.shaped import Beta, Gamma, StudentT
 from jaxint.distributions.supports import Integers, Interval
-from jaxint.quadrature.composite import newton_cotes, riemann, simpson, trapezoid
-from jaxint.quadrature.gauss import gauss, summation
+from jaxint.quadrature.adaptive.api import cubature, cumulative_quad, quad
+from jaxint.quadrature.fixed.composite import newton_cotes, riemann, simpson, trapezoid
+from jaxint.quadrature.fixed.gauss import gauss, summation
 from jaxint.sampling.draws import sample
 from jaxint.sampling.driver import WeightedEstimate
 from jaxint.sampling.estimators import importance, monte_carlo
@@ -44,12 +45,15 @@ __all__ = [
     "StudentT",
     "Uniform",
     "WeightedEstimate",
+    "cubature",
+    "cumulative_quad",
     "gauss",
     "importance",
     "laplace",
     "monte_carlo",
     "newton_cotes",
     "posterior",
+    "quad",
     "riemann",
     "sample",
     "simpson",

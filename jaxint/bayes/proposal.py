@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
 from jaxint.core.arrays import PyTree, dot
+from jaxint.core.elementary import fast_log
 from jaxint.distributions.base import Distribution
-from jaxint.distributions.gaussian import fast_log, normal_quantile
+from jaxint.distributions.gaussian import normal_quantile
 from jaxint.distributions.space import Space
 from jaxint.distributions.supports import Interval, spacing
 

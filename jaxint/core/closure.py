@@ -20,6 +20,8 @@ from jaxint.core.arrays import PyTree, is_number_list, working_dtype
 from jaxint.core.fingerprint import Place, bind, fingerprint, is_reopened
 
 _PROGRAMS: weakref.WeakValueDictionary[Hashable, "Program"] = weakref.WeakValueDictionary()
+# Set while a user's function is traced. A context of JAX's own, so that its caches respect it.
+IS_NESTED = jax.make_user_context(default_value=False)
 
 
 class _Code(NamedTuple):
@@ -150,7 +152,8 @@ def trace(
         return [jnp.asarray(result) if exact else _inexact(result, name) for result in results]
 
     try:
-        closed = jax.make_jaxpr(fresh)(arguments, point)
+        with IS_NESTED(True):
+            closed = jax.make_jaxpr(fresh)(arguments, point)
     except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
         raise TypeError(
             f"jaxint: {name} needs the concrete value of a traced array. Use jax.numpy in place "

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from jaxint.core.arrays import PyTree
 from jaxint.core.fingerprint import is_library_rule
@@ -26,6 +26,8 @@ class Trait(enum.Flag):
     SATURATES = enum.auto()  # may round to a constant over a whole region
     KINKS = enum.auto()
     JUMPS = enum.auto()
+    POLES = enum.auto()  # a quotient, which may pass through infinity
+    HIDDEN = enum.auto()  # a kink or a jump inside a loop, a branch, a sort or the like
 
 
 _TRAITS = {
@@ -37,13 +39,16 @@ _TRAITS = {
         "reduce_window_min scatter-max scatter-min",
         Trait.JUMPS: "lt le gt ge lt_to le_to floor ceil round sign rem atan2 argmax argmin sort "
         "top_k approx_top_k bitcast_convert_type random_bits pure_callback ffi_call "
-        "jaxint_block_sum",
+        "jaxint_block_sum jaxint_linear",
     }.items()
     for name in names.split()
 }
 
 
 _KEEP_ZEROS = {"mul", "sqrt", "reduce_sum", "convert_element_type", "broadcast_in_dim", "reshape"}
+_IN_THE_OPEN = {"abs", "max", "min", "clamp", "lt", "le", "gt", "ge", "floor", "ceil", "round"}
+_IN_THE_OPEN |= {"sign", "rem", "atan2"}
+_ORDERINGS = {"lt", "le", "gt", "ge", "eq", "ne", "max", "min", "reduce_max", "reduce_min"}
 _POLES = {"log": 0, "rsqrt": 0, "pow": 0, "div": 1}  # the operand that must not vanish
 
 
@@ -70,13 +75,30 @@ def _propagate(jaxpr: Jaxpr, inputs: Sequence[Trait]) -> list[Trait]:
     return [read(var) for var in jaxpr.outvars]
 
 
+def own_traits(eqn: JaxprEqn) -> Trait:
+    """Return what one operation may do to operands that vary."""
+    return _through(eqn, [Trait.VARIES] * len(eqn.invars))
+
+
 def _through(eqn: JaxprEqn, operands: list[Trait]) -> Trait:
     name, incoming = eqn.primitive.name, _union(operands)
+    if name == "stop_gradient":
+        return incoming & ~Trait.MOVES
     if name not in _KEEP_ZEROS:
         incoming &= ~Trait.VANISHES
     if Trait.VARIES not in incoming:
         return incoming
+    if name in _ORDERINGS and eqn.invars[0].aval.dtype.kind in "biu":
+        return incoming  # any jump was noted when the integer was made
     own = _TRAITS.get(name, Trait.NONE)
+    if name == "jaxint_pooled" and eqn.params["job"].may_jump:
+        own = Trait.JUMPS
+    if own & (Trait.KINKS | Trait.JUMPS) and name not in _IN_THE_OPEN:
+        own |= Trait.HIDDEN
+    if name == "div" and Trait.RANDOM in operands[1]:
+        own |= Trait.POLES
+    if name == "atan" and Trait.POLES in incoming:
+        own |= Trait.JUMPS
     if name in ("abs", "square", "integer_pow"):
         own |= Trait.VANISHES
     pole = 0 if name == "integer_pow" and eqn.params["y"] < 0 else _POLES.get(name)
@@ -90,6 +112,8 @@ def _through(eqn: JaxprEqn, operands: list[Trait]) -> Trait:
         own = Trait.JUMPS  # as in x == max(x); otherwise floats are almost never equal
     for inner in jaxprs_in_params(eqn.params):
         own |= _union(_propagate(inner, [incoming] * len(inner.invars)))
+        if own & (Trait.KINKS | Trait.JUMPS) and not is_library_rule(eqn):
+            own |= Trait.HIDDEN
     if is_library_rule(eqn) and Trait.JUMPS in own:
         own = own & ~Trait.JUMPS | Trait.KINKS  # JAX's special functions join their pieces
     return incoming | own
@@ -100,6 +124,36 @@ def _union(items: Sequence[Trait]) -> Trait:
     for item in items:
         result |= item
     return result
+
+
+def interpret(
+    function: Callable[[Any], PyTree],
+    point: Any,
+    stand_in: Any,
+    apply: Callable[[JaxprEqn, list[Any]], Sequence[Any]],
+) -> None:
+    """Pass each operation of a function of one array to ``apply``, which returns its results.
+
+    The array is replaced by ``stand_in``. Calls of ``jit`` and of JAX's own functions are opened.
+    """
+
+    def run(closed: ClosedJaxpr, inputs: Sequence[Any]) -> list[Any]:
+        variables = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
+        values = dict(zip(variables, [*closed.consts, *inputs], strict=True))
+
+        def read(var: Any) -> Any:
+            return var.val if isinstance(var, Literal) else values[var]
+
+        for eqn in closed.jaxpr.eqns:
+            operands = [read(var) for var in eqn.invars]
+            if eqn.primitive.name == "jit" or is_library_rule(eqn):
+                results = run(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], operands)
+            else:
+                results = apply(eqn, operands)
+            values.update(zip(eqn.outvars, results, strict=True))
+        return [read(var) for var in closed.jaxpr.outvars]
+
+    run(jax.make_jaxpr(lambda point: function(point))(point), [stand_in])
 
 
 def uses(jaxpr: Jaxpr, primitive: str) -> bool:

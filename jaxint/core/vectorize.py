@@ -15,6 +15,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from jaxint.core.arrays import PyTree
+from jaxint.core.elementary import FLOAT64
 from jaxint.core.fingerprint import bind
 
 _SHORT = 16
@@ -39,14 +40,16 @@ def over_last_axes(
     arrays: Sequence[jax.Array],
     batch: tuple[int, ...],
     differentiable: bool = False,
+    inlines: bool = False,
 ) -> PyTree:
     """Map ``function`` over the trailing ``batch`` axes of the arrays, and of its result.
 
-    Unless ``differentiable``, custom derivative rules are dropped, which allows more fusion.
+    Unless ``differentiable``, custom derivative rules are dropped, which allows more fusion. If
+    ``inlines``, a CPU gets the functions of ``elementary``, which must not be differentiated.
     """
     point = [jax.ShapeDtypeStruct(x.shape[: x.ndim - len(batch)], x.dtype) for x in arrays]
     closed, shapes = jax.make_jaxpr(lambda *point: function(*point), return_shape=True)(*point)
-    results = _Interpreter(batch, differentiable).run(closed, arrays)
+    results = _Interpreter(batch, differentiable, inlines).run(closed, arrays)
     leaves, structure = jax.tree.flatten(shapes)
     return jax.tree.unflatten(
         structure, [_spread(x, like.shape, batch) for x, like in zip(results, leaves, strict=True)]
@@ -64,8 +67,9 @@ def _spread(x: Any, shape: tuple[int, ...], batch: tuple[int, ...]) -> jax.Array
 class _Interpreter:
     """A value is batched exactly when it has more axes than its variable."""
 
-    def __init__(self, batch: tuple[int, ...], differentiable: bool) -> None:
+    def __init__(self, batch: tuple[int, ...], differentiable: bool, inlines: bool) -> None:
         self.batch, self.differentiable = batch, differentiable
+        self.inlined = FLOAT64 if inlines and jax.default_backend() == "cpu" else {}
 
     def run(self, closed: ClosedJaxpr, inputs: Sequence[Any]) -> list[Any]:
         jaxpr = closed.jaxpr
@@ -117,12 +121,17 @@ class _Interpreter:
                 else _spread(x, result.shape, self.batch)
                 for x, is_batched, var in zip(operands, batched, eqn.invars, strict=True)
             ]
+            is_constant = isinstance(eqn.invars[-1], Literal)  # XLA simplifies x ** 0.5
+            if name in self.inlined and result.dtype == "float64" and not is_constant:
+                return self.inlined[name](*(x.astype(result.dtype) for x in spread))
             return bind(eqn, *spread)[0]
         if name == "broadcast_in_dim":
             kept = (*parameters["broadcast_dimensions"], *last)
             return lax.broadcast_in_dim(first, result.shape + self.batch, kept)
         if name == "reshape" and parameters["dimensions"] is None:
             return lax.reshape(first, result.shape + self.batch)
+        if name == "squeeze":
+            return lax.squeeze(first, parameters["dimensions"])
         if name == "concatenate":
             pairs = zip(operands, eqn.invars, strict=True)
             pieces = [_spread(x, var.aval.shape, self.batch) for x, var in pairs]

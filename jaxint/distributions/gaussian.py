@@ -5,13 +5,12 @@ may be a scalar library call. Drawing normals is most of the cost of a cheap int
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+
+from jaxint.core.elementary import fast_log, polynomial
 
 # From tools/fit_normal_quantile.py. Relative errors: 2e-9 and 7e-17, down to the smallest float.
 # fmt: off
@@ -34,27 +33,6 @@ _RATIONALS = {
 # fmt: on
 
 
-def _polynomial(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
-    """Evaluate by Estrin's scheme: Horner's chain of dependent steps would leave a CPU waiting."""
-    terms: list[Any] = list(coefficients[::-1])
-    while len(terms) > 1:
-        pairs = [low + high * x for low, high in zip(terms[::2], terms[1::2], strict=False)]
-        terms, x = pairs + terms[2 * len(pairs) :], x * x
-    return terms[0]
-
-
-def fast_log(x: jax.Array) -> jax.Array:
-    """Return the logarithm of a positive normal float, from its exponent and an atanh series."""
-    info = np.finfo(x.dtype)
-    integer = np.dtype(f"int{info.bits}")
-    bits = lax.bitcast_convert_type(x, integer)
-    exponent = (bits - np.array(math.sqrt(0.5), x.dtype).view(integer)) >> info.nmant
-    mantissa = lax.bitcast_convert_type(bits - (exponent << info.nmant), x.dtype)
-    ratio = (mantissa - 1) / (mantissa + 1)
-    series = [2 / (2 * k + 1) for k in reversed(range(info.nmant // 5))]
-    return exponent.astype(x.dtype) * math.log(2) + ratio * _polynomial(series, ratio * ratio)
-
-
 @jax.custom_jvp
 @jax.jit
 def normal_quantile(tails: jax.Array) -> jax.Array:
@@ -63,8 +41,8 @@ def normal_quantile(tails: jax.Array) -> jax.Array:
     w = -fast_log(2 * jnp.abs(tails))
     s = jnp.sqrt(w + 1) - 1
     # XLA ends a kernel at a division, and would repeat the generator for any later use of tails.
-    size = jnp.where(tails == 0, jnp.inf, w * _polynomial(above, s))
-    return jnp.copysign(size, -tails) / _polynomial(below, s)
+    size = jnp.where(tails == 0, jnp.inf, w * polynomial(above, s))
+    return jnp.copysign(size, -tails) / polynomial(below, s)
 
 
 @normal_quantile.defjvp

@@ -10,9 +10,9 @@ from scipy import integrate, special
 
 import jaxint
 from jaxint import Status
-from jaxint.quadrature.grid import Index
-from jaxint.quadrature.lattice import Lattice
-from jaxint.quadrature.stencils import Rule, newton_cotes_weights
+from jaxint.quadrature.fixed.grid import Index
+from jaxint.quadrature.fixed.lattice import Lattice
+from jaxint.quadrature.fixed.stencils import Rule, newton_cotes_weights
 from tests.support import EPS, compilations, fails
 
 # Each rule, with the highest degree that it integrates exactly.

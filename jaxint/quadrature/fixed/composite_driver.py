@@ -17,12 +17,12 @@ from jaxint.core.estimate import Count, Estimate
 from jaxint.core.failure import Verdict, settle, show
 from jaxint.core.status import Status, flag, gravest
 from jaxint.distributions.base import Requirement
-from jaxint.quadrature import lattice, partition
-from jaxint.quadrature.grid import Grid
-from jaxint.quadrature.grid_faults import find_fault
-from jaxint.quadrature.grid_formula import Excuses, weighted_sum
-from jaxint.quadrature.grid_sum import Integrand, effort_for
-from jaxint.quadrature.stencils import Rule
+from jaxint.quadrature.fixed import lattice, partition
+from jaxint.quadrature.fixed.grid import Grid
+from jaxint.quadrature.fixed.grid_faults import find_fault
+from jaxint.quadrature.fixed.grid_formula import Excuses, weighted_sum
+from jaxint.quadrature.fixed.grid_sum import Integrand, effort_for
+from jaxint.quadrature.fixed.stencils import Rule
 
 _NOT_FINITE = "needs finite limits, a finite distance apart. Use quad for an infinite range."
 _NOT_IN_ORDER = "needs the edges of its partition in increasing or decreasing order. Sort them."

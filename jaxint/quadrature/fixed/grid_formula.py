@@ -12,8 +12,8 @@ from jaxint.core.derivatives import perturbed, restrict
 from jaxint.core.failure import Verdict, trust
 from jaxint.core.status import Status, flag
 from jaxint.core.structure import uses
-from jaxint.quadrature.grid import Block, Grid
-from jaxint.quadrature.grid_sum import (
+from jaxint.quadrature.fixed.grid import Block, Grid
+from jaxint.quadrature.fixed.grid_sum import (
     Integrand,
     Walk,
     along_rows,

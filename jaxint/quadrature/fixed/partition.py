@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxint.quadrature.grid import Block, Grid
-from jaxint.quadrature.grid_sum import (
+from jaxint.quadrature.fixed.grid import Block, Grid
+from jaxint.quadrature.fixed.grid_sum import (
     Integrand,
     Walk,
     abs_over_rows,
@@ -22,9 +22,9 @@ from jaxint.quadrature.grid_sum import (
     spread,
     weighted,
 )
-from jaxint.quadrature.lattice import ROUNDING
-from jaxint.quadrature.stencils import Rule, newton_cotes_weights
-from jaxint.quadrature.tables import Table
+from jaxint.quadrature.fixed.lattice import ROUNDING
+from jaxint.quadrature.fixed.stencils import Rule, newton_cotes_weights
+from jaxint.quadrature.fixed.tables import Table
 
 _FEWEST_COPIES = 4  # of the closed rule, in the whole range
 _SAFETY = 8

@@ -11,8 +11,8 @@ from jax import lax
 from jaxint.core.arrays import PyTree
 from jaxint.core.batching import in_chunks
 from jaxint.core.status import Status, flag, gravest
-from jaxint.quadrature.grid import Block, Grid
-from jaxint.quadrature.grid_sum import Integrand, Walk, for_all, spread, weighted
+from jaxint.quadrature.fixed.grid import Block, Grid
+from jaxint.quadrature.fixed.grid_sum import Integrand, Walk, for_all, spread, weighted
 
 _TO_THE_MODE, _FARTHEST = 2**30, 2**16  # in steps
 _TAIL, _REMOTE = 0.1, 1e-9  # the shares of the mode's weight below which a point is called so

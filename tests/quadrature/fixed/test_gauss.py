@@ -9,7 +9,7 @@ from scipy import special, stats
 
 import jaxint
 from jaxint import Status
-from jaxint.quadrature.orthogonal import hermite, jacobi, laguerre
+from jaxint.quadrature.fixed.orthogonal import hermite, jacobi, laguerre
 from tests.support import EPS, compilations, fails
 
 NORMAL = jaxint.Normal(0, 1)

@@ -12,9 +12,9 @@ from jaxint.core.estimate import Estimate
 from jaxint.distributions.base import Distribution
 from jaxint.distributions.discrete import Poisson
 from jaxint.distributions.joint import Foreign, as_distribution, draw_shape
-from jaxint.quadrature.expectation import Sizes, expectation
-from jaxint.quadrature.laws import CONTINUOUS, FINITE, count_points, parts_of
-from jaxint.quadrature.orthogonal import MAX_NODES
+from jaxint.quadrature.fixed.expectation import Sizes, expectation
+from jaxint.quadrature.fixed.laws import CONTINUOUS, FINITE, count_points, parts_of
+from jaxint.quadrature.fixed.orthogonal import MAX_NODES
 
 _MAX_DIMENSION = 64
 _SPARE_POINTS = 2**17  # that a small rule may always spend on a finer one

@@ -19,11 +19,11 @@ from jaxint.distributions.base import Distribution
 from jaxint.distributions.discrete import Poisson
 from jaxint.distributions.joint import draw_shape
 from jaxint.distributions.mixture import Mixture
-from jaxint.quadrature.counts import largest_rate
-from jaxint.quadrature.grid import Block, Grid
-from jaxint.quadrature.grid_faults import find_fault
-from jaxint.quadrature.grid_formula import Excuses, weighted_sum
-from jaxint.quadrature.grid_sum import (
+from jaxint.quadrature.fixed.counts import largest_rate
+from jaxint.quadrature.fixed.grid import Block, Grid
+from jaxint.quadrature.fixed.grid_faults import find_fault
+from jaxint.quadrature.fixed.grid_formula import Excuses, weighted_sum
+from jaxint.quadrature.fixed.grid_sum import (
     Integrand,
     Walk,
     abs_over_rows,
@@ -34,8 +34,8 @@ from jaxint.quadrature.grid_sum import (
     spread,
     weighted,
 )
-from jaxint.quadrature.lattice import ROUNDING
-from jaxint.quadrature.laws import count_points, grids_of, parts_of
+from jaxint.quadrature.fixed.lattice import ROUNDING
+from jaxint.quadrature.fixed.laws import count_points, grids_of, parts_of
 
 _MAX_POINTS, _MAX_FLAT_POINTS = 2**34, 2**27
 _SAFETY = 3

@@ -17,9 +17,9 @@ import numpy as np
 from jax import lax
 
 from jaxint.distributions.supports import spacing
-from jaxint.quadrature.grid import Block, Grid, Index, Layout, Nodes
-from jaxint.quadrature.grid_sum import Integrand, Walk, along_rows, kept, spread
-from jaxint.quadrature.stencils import Rule, difference, end_error, roughness_factor
+from jaxint.quadrature.fixed.grid import Block, Grid, Index, Layout, Nodes
+from jaxint.quadrature.fixed.grid_sum import Integrand, Walk, along_rows, kept, spread
+from jaxint.quadrature.fixed.stencils import Rule, difference, end_error, roughness_factor
 
 ROUNDING = 8  # in epsilons of the sum of the terms' sizes
 _END_FACTOR = 16  # enough for an end as singular as x ** -0.75

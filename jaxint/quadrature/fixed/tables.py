@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxint.quadrature.grid import Index, Nodes
+from jaxint.quadrature.fixed.grid import Index, Nodes
 
 
 def toward(index: Any, centre: Any, steps: Any) -> Any:

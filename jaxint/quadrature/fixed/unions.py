@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxint.quadrature.grid import MAX_ROWS, Grid, Index, Nodes
-from jaxint.quadrature.tables import Table
+from jaxint.quadrature.fixed.grid import MAX_ROWS, Grid, Index, Nodes
+from jaxint.quadrature.fixed.tables import Table
 
 
 def item(stack: Any, k: Any) -> Any:

@@ -20,7 +20,7 @@ from jaxint.core.compiling import Effort
 from jaxint.core.structure import footprint_of
 from jaxint.core.sums import Compensated
 from jaxint.core.vectorize import over_last_axes
-from jaxint.quadrature.grid import MAX_ROWS, Block, Grid, Layout, lay_out
+from jaxint.quadrature.fixed.grid import MAX_ROWS, Block, Grid, Layout, lay_out
 
 # An open grid is summed by nested loops of this length, which skip what lies past its end.
 _FAN, _LEVELS, _OPEN_ROWS = 32, 3, 256

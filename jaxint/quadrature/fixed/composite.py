@@ -11,10 +11,10 @@ import numpy as np
 from jaxint.core.arrays import choice, count, floats, is_traced, working_dtype
 from jaxint.core.closure import check_callable, trace
 from jaxint.core.estimate import Estimate
-from jaxint.quadrature.composite_driver import Box, Edges, estimate
-from jaxint.quadrature.grid import MAX_POINTS
-from jaxint.quadrature.grid_sum import Integrand
-from jaxint.quadrature.stencils import MAX_DEGREE, Rule
+from jaxint.quadrature.fixed.composite_driver import Box, Edges, estimate
+from jaxint.quadrature.fixed.grid import MAX_POINTS
+from jaxint.quadrature.fixed.grid_sum import Integrand
+from jaxint.quadrature.fixed.stencils import MAX_DEGREE, Rule
 
 _RIEMANN = {
     "midpoint": Rule("midpoint rule", offset=Fraction(1, 2)),

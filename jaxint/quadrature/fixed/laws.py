@@ -17,11 +17,11 @@ from jaxint.distributions.location_scale import Exponential, LogNormal, Normal, 
 from jaxint.distributions.mixture import Mixture
 from jaxint.distributions.multivariate import MultivariateNormal
 from jaxint.distributions.shaped import Beta, Gamma
-from jaxint.quadrature.counts import Counts, window
-from jaxint.quadrature.grid import Grid
-from jaxint.quadrature.orthogonal import GaussRule, hermite, jacobi, laguerre
-from jaxint.quadrature.tables import Table
-from jaxint.quadrature.unions import Union, item, stacked_union
+from jaxint.quadrature.fixed.counts import Counts, window
+from jaxint.quadrature.fixed.grid import Grid
+from jaxint.quadrature.fixed.orthogonal import GaussRule, hermite, jacobi, laguerre
+from jaxint.quadrature.fixed.tables import Table
+from jaxint.quadrature.fixed.unions import Union, item, stacked_union
 
 CONTINUOUS = Uniform, Normal, LogNormal, Exponential, Gamma, Beta, MultivariateNormal
 FINITE = Bernoulli, Categorical

@@ -11,9 +11,9 @@ import numpy as np
 from jax import lax
 
 from jaxint.distributions.log_concave import by_precision, horner
-from jaxint.quadrature.grid import Index, Nodes
-from jaxint.quadrature.stencils import bernoulli
-from jaxint.quadrature.tables import toward
+from jaxint.quadrature.fixed.grid import Index, Nodes
+from jaxint.quadrature.fixed.stencils import bernoulli
+from jaxint.quadrature.fixed.tables import toward
 
 _FIRST_FEW = 5
 

@@ -1,0 +1,79 @@
+"""Elementary functions in plain arithmetic, which vectorises.
+
+On a CPU, XLA calls the C library for these one number at a time, and that is most of the cost of a
+simple integrand. Each is good to an ulp or two, given that its argument was rounded.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+_PI = 0x3243F6A8885A308D313198A2E03707344A  # times 2**132
+
+
+def polynomial(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
+    """Evaluate by Estrin's scheme: Horner's chain of dependent steps would leave a CPU waiting."""
+    terms: list[Any] = list(coefficients[::-1])
+    while len(terms) > 1:
+        pairs = [low + high * x for low, high in zip(terms[::2], terms[1::2], strict=False)]
+        terms, x = pairs + terms[2 * len(pairs) :], x * x
+    return terms[0]
+
+
+def fast_log(x: jax.Array) -> jax.Array:
+    """Return the logarithm of a positive normal float, from its exponent and an atanh series."""
+    info = np.finfo(x.dtype)
+    integer = np.dtype(f"int{info.bits}")
+    bits = lax.bitcast_convert_type(x, integer)
+    exponent = (bits - np.array(math.sqrt(0.5), x.dtype).view(integer)) >> info.nmant
+    mantissa = lax.bitcast_convert_type(bits - (exponent << info.nmant), x.dtype)
+    ratio = (mantissa - 1) / (mantissa + 1)
+    series = [2 / (2 * k + 1) for k in reversed(range(info.nmant // 5))]
+    return exponent.astype(x.dtype) * math.log(2) + ratio * polynomial(series, ratio * ratio)
+
+
+@jax.jit
+def _log(x: jax.Array) -> jax.Array:
+    beyond = jnp.where(x == 0, -jnp.inf, jnp.where(x > 0, x, jnp.nan))
+    return jnp.where((x > 0) & (x < jnp.inf), fast_log(x), beyond)
+
+
+@jax.jit
+def _log1p(x: jax.Array) -> jax.Array:
+    near = 1 + x
+    lost = jnp.where((x > -1) & (x < 1), (x - (jnp.maximum(near, 0) - 1)) / near, 0)
+    return _log(near) + lost
+
+
+@jax.jit
+def _pow(x: jax.Array, y: jax.Array) -> jax.Array:
+    size = jnp.where((y == 0) | (jnp.abs(x) == 1), 1, jnp.exp(y * _log(jnp.abs(x))))
+    sign = jnp.where(jnp.floor(y / 2) == y / 2, 1, jnp.where(jnp.floor(y) == y, -1, jnp.nan))
+    return jnp.where(x < 0, sign * size, size)
+
+
+@jax.jit(static_argnums=1)
+def _wave(x: jax.Array, is_cosine: bool) -> jax.Array:
+    """Take off multiples of pi in short pieces, whose products are exact, and sum a sine series."""
+    whole = jnp.floor(x * (1 / math.pi) + (0.0 if is_cosine else 0.5))
+    turns, rest = whole + 0.5 * is_cosine, _PI
+    for drop in (112, 90, 0):
+        x, rest = x - turns * ((rest >> drop << drop) / 2**132), rest % (1 << drop)
+    x = jnp.clip(x, -2, 2)  # past 2**52 the argument has no digits left
+    series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(10, 0, -1)]
+    sine = x + x * (x * x) * polynomial(series, x * x)
+    return jnp.where((jnp.floor(whole * 0.5) == whole * 0.5) != is_cosine, sine, -sine)
+
+
+FLOAT64: dict[str, Callable[..., jax.Array]] = {
+    "log": _log,
+    "log1p": _log1p,
+    "pow": _pow,
+    "sin": lambda x: _wave(x, False),
+    "cos": lambda x: _wave(x, True),
+}

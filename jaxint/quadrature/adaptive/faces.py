@@ -1,0 +1,113 @@
+"""What moving faces add to the derivative of an integral over a box, and a guard against jumps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxint.core.structure import Trait
+from jaxint.quadrature.adaptive.boxes import find_marks
+from jaxint.quadrature.adaptive.derivatives import integrate, is_steep
+from jaxint.quadrature.adaptive.integrands import Integrand
+from jaxint.quadrature.adaptive.iterated import Section, inner_point
+from jaxint.quadrature.adaptive.jumps import find_jumps
+from jaxint.quadrature.adaptive.landmarks import Landmarks
+from jaxint.quadrature.adaptive.line import solve_line
+from jaxint.quadrature.adaptive.problem import Problem
+from jaxint.quadrature.adaptive.switches import Switches
+
+_LINES = 16  # along each axis
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Face(Integrand):
+    """``f`` with one coordinate held."""
+
+    place: jax.Array
+    is_held: jax.Array
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.f(jnp.where(self.is_held, self.place, x))
+
+    def landmarks(self, origin: Any, direction: Any) -> Landmarks:
+        origin = jnp.where(self.is_held, self.place, origin)
+        return self.f.landmarks(origin, jnp.where(self.is_held, 0, direction))
+
+    def switches(self, x: jax.Array) -> Switches:
+        return self.f.switches(jnp.where(self.is_held, self.place, x))
+
+    def traits(self, x: Any, point: Trait, moving: Sequence[bool]) -> Trait:
+        slides = Trait.MOVES if moving[len(jax.tree.leaves(self.f))] else Trait.NONE
+        return super().traits(x, point | slides, moving)
+
+
+def box_boundary(
+    problem: Problem,
+    moving: tuple[bool, ...],
+    traits: Trait,
+    steps: list[jax.Array],
+    low_step: jax.Array | None,
+    high_step: jax.Array | None,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Return the faces' terms, whether the derivative cannot be made right, and where."""
+    low, high, fixed = (
+        jnp.asarray(problem.low),
+        jnp.asarray(problem.high),
+        lax.stop_gradient(problem),
+    )
+    total, is_refused, place = jnp.zeros(problem.f.size, low.dtype), jnp.asarray(False), fixed.low
+    call = replace(problem.call, is_nested=True, throw=True)
+
+    def face(limit: jax.Array, other: jax.Array, is_held: jax.Array) -> tuple[jax.Array, jax.Array]:
+        size = jnp.maximum(jnp.abs(limit), np.finfo(low.dtype).tiny * 2**30)
+        nudge = jnp.where(other < limit, -4, 4) * np.finfo(low.dtype).eps * size
+        exists = jnp.isfinite(limit)
+        f = Face(problem.f, jnp.where(exists, limit + lax.stop_gradient(nudge), 0), is_held)
+        sides = jnp.where(is_held, 0, low), jnp.where(is_held, exists.astype(low.dtype), high)
+        outcome = integrate(replace(problem, f=f, low=sides[0], high=sides[1], call=call))
+        return outcome.value, outcome.status.max() > 0
+
+    sides = [(low, high, -low_step)] if low_step is not None else []
+    sides += [(high, low, high_step)] if high_step is not None else []
+    if sides:
+        limits, others, moves = ([side[i] for side in sides] for i in range(3))
+        held = jnp.tile(jnp.eye(len(low), dtype=bool), (len(sides), 1))
+        areas, fails = jax.vmap(face)(jnp.concatenate(limits), jnp.concatenate(others), held)
+        total, is_refused = jnp.sum(areas * jnp.concatenate(moves)[:, None], 0), fails.any()
+        place = jnp.where(held, lax.stop_gradient(jnp.concatenate(limits))[:, None], np.nan)[
+            fails.argmax()
+        ]
+    if Trait.JUMPS in traits:
+        has_jump, where = _look_for_jumps(fixed, Trait.HIDDEN in traits)
+        is_refused, place = is_refused | has_jump, jnp.where(has_jump, where, place)
+    return total, is_refused, place
+
+
+def _look_for_jumps(problem: Problem, is_hidden: bool) -> tuple[jax.Array, jax.Array]:
+    """Search lines along each axis, through the middle of the landmarks and through other points."""
+    low, high = jnp.minimum(problem.low, problem.high), jnp.maximum(problem.low, problem.high)
+    centre = jnp.nanmean(find_marks(problem), 1)
+    centre = jnp.where((centre > low) & (centre < high), centre, inner_point(low, high))
+    shares = np.random.default_rng(0).uniform(-1, 1, (_LINES, len(low))).astype(low.dtype)
+    shares *= np.linspace(0, 1, _LINES, dtype=low.dtype)[:, None]
+    reach = jnp.where(shares > 0, (high - centre)[None], (centre - low)[None])
+    origins = centre[None] + shares * jnp.where(jnp.isinf(reach), 3, reach)
+
+    def line(origin: jax.Array, along: jax.Array) -> tuple[jax.Array, jax.Array]:
+        f, axis = Section(problem.f, origin, along), jnp.argmax(along)
+        limits = low[axis], high[axis], problem.points[:, axis]
+        jumps = find_jumps(f, *limits, is_hidden)
+        found = jumps.is_real[0] | jumps.is_lost
+        if is_hidden:
+            call = replace(problem.call, minds_jumps=True, is_nested=True)
+            found |= is_steep(solve_line(Problem(f, *limits, problem.tolerance, call)))
+        return found, f.at(jumps.left[0])
+
+    axes = jnp.tile(jnp.eye(len(low), dtype=bool), (_LINES, 1))
+    found, places = jax.vmap(line)(jnp.repeat(origins, len(low), 0), axes)
+    return found.any(), places[found.argmax()]

@@ -1,0 +1,131 @@
+"""Tails that oscillate, such as that of sin(x) / x.
+
+The integrand is faded out smoothly between R and 2 R. That removes the oscillating part of the
+remainder, whatever its frequencies, and leaves powers of 1 / R, which extrapolate as R doubles.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxint.core.status import Status
+from jaxint.core.structure import uses
+from jaxint.quadrature.adaptive.extrapolate import limit
+from jaxint.quadrature.adaptive.integrands import Integrand
+from jaxint.quadrature.adaptive.pieces import breakpoints
+from jaxint.quadrature.adaptive.problem import Outcome, Problem, statuses
+from jaxint.quadrature.adaptive.rounds import refine
+
+_SOURCES = "sin cos tan rem floor ceil round complex while scan pure_callback jaxint_pooled"
+_KEPT = 10
+_DIRECT = 2**15  # evaluations for a first try with no fading
+# Evaluations that show enough waves to extrapolate from. Far out, float32 blurs their phase.
+_ENOUGH = {np.dtype(np.float64): 3000, np.dtype(np.float32): 800}
+_SMOOTHNESS = 7
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Faded(Integrand):
+    """``f`` between two ends, and fading to zero over ``1 / rate`` beyond each."""
+
+    ends: jax.Array
+    rate: jax.Array
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        u = jnp.maximum(jnp.maximum(self.ends[0] - x, x - self.ends[1]), 0) * self.rate
+        series: Any = 0.0
+        for k in range(_SMOOTHNESS, -1, -1):
+            series = series * u + math.comb(_SMOOTHNESS + k, k)
+        return self.f(x) * ((1 - u) ** (_SMOOTHNESS + 1) * series)
+
+
+class _State(NamedTuple):
+    reach: jax.Array  # zero for the try with no fading
+    values: jax.Array  # the latest, and so on
+    shapes: jax.Array  # integrals of |f| and counts of its zeros
+    best: Outcome
+    goes_on: jax.Array
+
+
+def may_oscillate(problem: Problem) -> bool:
+    """Say whether the range may be infinite, and f has an operation that can make waves."""
+    if problem.call.is_bounded:
+        return False
+    jaxpr = jax.make_jaxpr(lambda x: problem.f(x))(problem.outcome.place).jaxpr
+    is_complex = uses(jaxpr, "imag") or uses(jaxpr, "real")
+    return is_complex or any(uses(jaxpr, name) for name in _SOURCES.split())
+
+
+def refine_waves(problem: Problem, is_wanted: jax.Array) -> Outcome:
+    """Try the plain method, and fade the tails out if it fails in one."""
+    tolerance, dtype = problem.tolerance, problem.outcome.value.dtype
+    limits, zero = jnp.stack([problem.low, problem.high]), np.zeros((), dtype)
+    points = breakpoints(problem.f, problem.points)[0]
+    points = jnp.where((points > limits[0]) & (points < limits[1]), points, np.nan)
+    points = jnp.concatenate([points, jnp.where(jnp.isinf(limits), np.nan, limits)])
+    core, outward = jnp.stack([jnp.nanmin(points), jnp.nanmax(points)]), np.array([-1, 1], dtype)
+
+    def attempt(state: _State) -> _State:
+        is_direct, left = state.reach == 0, tolerance.evals - state.best.evals
+        fades = jnp.isinf(limits) & ~is_direct
+        starts = jnp.where(fades, core + outward * state.reach, outward * jnp.inf)
+        low, high = jnp.where(fades, starts + outward * state.reach, limits)
+        f = Faded(problem.f, starts, jnp.where(is_direct, 0, 1 / state.reach))
+        is_probe = is_direct & jnp.isinf(limits).any()
+        own = tolerance._replace(
+            rtol=jnp.where(is_direct, tolerance.rtol, tolerance.rtol / 2),
+            atol=jnp.where(is_direct, tolerance.atol, tolerance.atol / 2),
+            evals=jnp.where(is_probe, jnp.minimum(left / 4, _DIRECT), left),
+        )
+        call = replace(problem.call, counts_waves=True)
+        outcome, shape = refine(Problem(f, low, high, problem.points, own, call), state.goes_on)
+        values, shapes = (
+            jnp.concatenate([past[1:], latest[None]])
+            for past, latest in ((state.values, outcome.value), (state.shapes, shape))
+        )
+        is_missed = outcome.status.max() == Status.TOLERANCE_NOT_MET
+        is_stopped = outcome.status.max() > Status.TOLERANCE_NOT_MET
+        is_stopped &= is_direct | (outcome.status.max() != Status.ALL_ZERO)
+        settled = _settle(problem, outcome, values, shapes)
+        best = jax.tree.map(lambda x, y: jnp.where(is_direct | is_stopped, x, y), outcome, settled)
+        best = best._replace(evals=state.best.evals + outcome.evals)
+        has_room = (best.evals + 2 * outcome.evals < tolerance.evals) & (state.reach < 2.0**60)
+        retries = is_probe & (is_missed | (outcome.status.max() == Status.DIVERGENT))
+        goes_on = jnp.where(is_direct, retries, (best.status.max() > 0) & has_room & ~is_stopped)
+        reach = jnp.where(is_direct, 2**-12 * jnp.maximum(1, jnp.abs(core).max()), 2 * state.reach)
+        return _State(reach, jnp.where(is_direct, np.nan, values), shapes, best, goes_on)
+
+    best = problem.unsolved(np.False_)
+    history = jnp.zeros((_KEPT + 1, problem.f.size), dtype)
+    state = _State(
+        jnp.asarray(zero), history, jnp.zeros((3, 2, problem.f.size), dtype), best, is_wanted
+    )
+    return lax.while_loop(lambda state: state.goes_on, attempt, state).best
+
+
+def _settle(problem: Problem, latest: Outcome, values: jax.Array, shapes: jax.Array) -> Outcome:
+    """Extrapolate the values to an infinite reach."""
+    masses, ((before, waves_before), (gain, waves)) = shapes[:, 0], jnp.diff(shapes, axis=0)
+    steps = jnp.diff(values, axis=0)
+    far = jax.vmap(limit, (1, None, None))(steps, np.int32(_KEPT), np.zeros(_KEPT, steps.dtype))
+    before_last, last = jnp.abs(steps[-2:])
+    still = (2 * last + before_last / 32) / (1 - jnp.fmin(last / before_last, 0.9)) + latest.error
+    allowed = problem.tolerance.of(latest.value, masses[-1])
+    is_still = (still <= allowed) | ~(far.error < still)
+    value = jnp.where(is_still, latest.value, values[0] + far.value)
+    error = jnp.where(is_still, still, far.error + latest.error)
+    # Fading also sums waves that never shrink. Their areas must, by height or else by length.
+    shortening = jnp.where(waves_before > 30, jnp.maximum(waves / waves_before - 0.1, 2), 2)
+    shrinks = (gain <= allowed) | (gain < 0.95 * shortening * before)
+    has_waves = (latest.evals >= _ENOUGH[gain.dtype]) | (gain <= allowed) & (masses[0] > 0)
+    grows = ~shrinks | ((far.ratio >= 0.999) & (still > allowed) & (gain > allowed))
+    is_met = ~problem.f.watched | (has_waves & (error <= allowed))
+    status = statuses(is_met, (grows & problem.f.watched, Status.DIVERGENT))
+    place = jnp.where(jnp.isinf(problem.high), problem.high, problem.low)
+    return latest._replace(value=value, error=error, status=status, place=place)

@@ -1,0 +1,125 @@
+"""Failures of the adaptive methods: what they do to a result, and what they say."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxint.core.failure import Verdict, show, trust
+from jaxint.core.status import Status
+from jaxint.quadrature.adaptive.jumps import MOST_JUMPS
+from jaxint.quadrature.adaptive.problem import Call, Outcome, Problem
+
+
+def value_verdict(problem: Problem, outcome: Outcome) -> Verdict:
+    """Return the verdict on a value."""
+    shortfall = jnp.where(outcome.status > 0, outcome.error / jnp.abs(outcome.value), 0)
+    facts = {
+        **_region(problem, outcome.place),
+        "error": jnp.max(jnp.where(outcome.status > 0, outcome.error, 0)),
+        "relative": jnp.max(shortfall),
+        "evals": outcome.evals,
+        "budget": problem.tolerance.evals,
+    }
+    return Verdict(outcome.status.max(), lax.stop_gradient(facts), problem.call.caller, _explain)
+
+
+def checked_slope(problem: Problem, slope: jax.Array, status: jax.Array, place: Any) -> jax.Array:
+    """Return a derivative if its status allows."""
+    facts = lax.stop_gradient(_region(problem, place))
+    verdict = Verdict(status, facts, problem.call.caller, _explain_slope)
+    return slope * factor(verdict, problem.call).astype(slope.dtype)
+
+
+def factor(verdict: Verdict, call: Call) -> jax.Array:
+    """Return one or NaN, or raise.
+
+    A nested call leaves raising to the outer one, as its point may be one that does not count.
+    """
+    if call.is_nested and call.throw:
+        return jnp.where(verdict.status == Status.OK, np.float32(1), np.float32(np.nan))
+    return trust(verdict, call.throw)
+
+
+def as_inner(outcome: Outcome) -> jax.Array:
+    """Return the value for an outer integral, to which the remains of a cancellation are noise."""
+    value, error = lax.stop_gradient((outcome.value, outcome.error))
+    return outcome.value - jnp.where((jnp.abs(value) < error) & (outcome.status == 0), value, 0)
+
+
+def _region(problem: Problem, place: Any) -> dict[str, Any]:
+    high = problem.high
+    if problem.call.method.has_many_limits:
+        high = high[jnp.argmax(jnp.abs(high - problem.low))]
+    return {"low": problem.low, "high": high, "place": place}
+
+
+def _explain(status: Status, facts: dict[str, Any]) -> str:
+    place, span = show(facts["place"]), f"from {show(facts['low'])} to {show(facts['high'])}"
+    is_single = facts["place"].dtype == np.float32
+    if status == Status.INVALID_PARAMETER:
+        return (
+            f"cannot integrate {span}. The limits must not be NaN, and with log=True they must be "
+            "in order."
+        )
+    if status == Status.NOT_FINITE:
+        return (
+            f"got NaN or infinity from f near x = {place}, on the way {span}. Choose limits between "
+            "which f is defined, or make f return 0 where it does not apply. If f overflows, return "
+            "its log and pass log=True. If f calls jaxint, call f at that x to see why it fails."
+        )
+    if status == Status.DIVERGENT:
+        hint = (
+            ""
+            if np.isinf(facts["place"]).any()
+            else (
+                " If a finite peak there is too narrow for floats, make the distance to it the variable."
+            )
+        )
+        return (
+            f"found that the integral {span} diverges at x = {place}. Check f there, or keep the "
+            f"limits away from it.{hint}"
+        )
+    if status == Status.ALL_ZERO:
+        return (
+            f"found f to be zero at all {facts['evals']:,.0f} nodes {span}, so it may have missed a "
+            "narrow peak. Pass its place in points, or narrow the limits. If f underflows, use "
+            "log=True. If zero is the answer, pass any positive atol."
+        )
+    remedy = (
+        "Raise max_evals, loosen rtol or atol, or pass the places of jumps and singularities in points"
+        if facts["evals"] > 0.45 * facts["budget"]
+        else "The integral may diverge there, or f may be too noisy: loosen rtol or atol"
+    )
+    where = "" if np.isnan(facts["place"]).any() else f", and is worst near x = {place}"
+    return (
+        f"missed its tolerance {span}: after {facts['evals']:,.0f} evaluations the error is "
+        f"{facts['error']:.2g} ({facts['relative']:.2g} of the value){where}. {remedy}."
+        + " float64 (jax_enable_x64) reaches much further."
+        * is_single
+    )
+
+
+def _explain_slope(status: Status, facts: dict[str, Any]) -> str:
+    causes = {
+        Status.NOT_FINITE: (
+            "the derivative of f is NaN or infinite there. If f uses jnp.where, keep its unused "
+            "branch finite too"
+        ),
+        Status.DIVERGENT: (
+            "the integral of f's derivative diverges there. If a singularity moves with the "
+            "parameter, substitute a variable in which it stays put, such as (x - a) / (b - a)"
+        ),
+        Status.NO_GRADIENT: (
+            "f is infinite at a moving limit, or has a moving jump that cannot be followed: one "
+            f"inside a loop, a sort or a table lookup, one of more than {MOST_JUMPS}, or one in a "
+            "box of three dimensions or more. Split the integral at the jump, with its place as a limit"
+        ),
+    }
+    missed = "the derivative missed its tolerance there. Raise max_evals, or loosen rtol"
+    return (
+        f"cannot differentiate the integral from {show(facts['low'])} to {show(facts['high'])} near "
+        f"x = {show(facts['place'])}: {causes.get(status, missed)}."
+    )
