@@ -9,7 +9,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # child process
 
 import jax
 
-from benchmarks import bayes, sampling
+from benchmarks import bayes, quadrature, rules, sampling
 
 SECTIONS = {
     "iid": sampling.iid,
@@ -19,6 +19,13 @@ SECTIONS = {
     "long": sampling.long_runs,
     "posterior": bayes.efficiency,
     "first": bayes.first_call,
+    "quad": quadrature.batches,
+    "cumulative": quadrature.cumulative,
+    "first-quad": quadrature.first_calls,
+    "cubature": quadrature.cubatures,
+    "rules": rules.speed,
+    "first-rule": rules.first_calls,
+    "grids": rules.long_grids,
 }
 
 

@@ -90,7 +90,18 @@ def first_rule(case, library):
     return seconds(lambda: (ours if library == "jaxint" else jax.jit(by_hand))(1.5))
 
 
-JOBS = {job.__name__: job for job in (first_call, long_run, long_grid, first_rule)}
+def first_quad(index, library, how):
+    """Time the first value and gradient of one of the families' integrals, in float64."""
+    from benchmarks.quadrature import INTEGRALS, ours, theirs
+
+    jax.config.update("jax_enable_x64", True)
+    jax.block_until_ready(jax.jit(jnp.negative)(1.0))
+    integral = INTEGRALS[int(index)]
+    call = jax.value_and_grad((ours if library == "jaxint" else theirs)(integral))
+    return seconds(lambda: (jax.jit(call) if how == "jit" else call)(sum(integral.span) / 2))
+
+
+JOBS = {job.__name__: job for job in (first_call, long_run, long_grid, first_rule, first_quad)}
 
 if __name__ == "__main__":
     print(json.dumps(JOBS[sys.argv[1]](*sys.argv[2:])))

@@ -12,6 +12,7 @@ import jaxint
 KEY = jax.random.key(0)
 EPS = float(np.finfo(jax.dtypes.canonicalize_dtype(float)).eps)
 IS_DOUBLE = EPS < 1e-10
+RTOL = 1e-8 if IS_DOUBLE else 1e-5  # the default of quad
 
 
 def keys(count):
@@ -55,3 +56,16 @@ def compilations():
         yield seen
     finally:
         jax.monitoring.unregister_event_duration_listener(listener)
+
+
+def assert_covers(estimate, truth, mass=0, rtol=RTOL):
+    """An adaptive estimate is ok, and its error covers the truth and meets the tolerance."""
+    assert np.all(estimate.ok), estimate
+    leaves = (jax.tree.leaves(tree) for tree in (estimate.value, estimate.error, truth))
+    for value, error, exact in zip(*leaves, strict=True):
+        size = np.abs(exact)
+        assert np.all(np.abs(np.asarray(value) - exact) <= error + 2 * EPS * size), (
+            estimate,
+            truth,
+        )
+        assert np.all(error <= 1.5 * np.maximum(rtol * size, 16 * EPS * 4 * mass)), estimate

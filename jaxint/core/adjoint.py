@@ -38,7 +38,7 @@ def linear_map(
     leaves, structure = jax.tree.flatten(fixed)
 
     def flat(function: Map) -> Map:
-        return lambda vector, *leaves: function(vector, structure.unflatten(leaves))
+        return lambda vector, *leaves: function(vector, jax.tree.unflatten(structure, leaves))
 
     return _linear.bind(vector, *leaves, pair=_Pair(flat(forward), flat(backward), shape))
 

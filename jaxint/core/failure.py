@@ -12,7 +12,12 @@ from jax.custom_batching import custom_vmap
 
 from jaxint.core.arrays import PyTree, is_traced
 from jaxint.core.batching import any_lane
-from jaxint.core.status import Status
+from jaxint.core.status import Status, flag
+
+NAN_SLOPE_ADVICE = (
+    "This is often 0 times inf, from a sqrt, log or power at zero, or in the branch of a where or "
+    "maximum that is not taken. Give it a safe input, as in jnp.sqrt(jnp.where(y > 0, y, 1))."
+)
 
 
 class IntegrationError(RuntimeError):
@@ -106,6 +111,25 @@ def _alarm_rule(lanes: int, batched: list[Verdict], verdict: Verdict) -> tuple[j
         return jnp.float32(1), False
     lane = jnp.argmax(jnp.broadcast_to(verdict.status, lanes))
     return _alarm(jax.tree.map(lambda x, m: x[lane] if m else x, verdict, batched[0])), False
+
+
+def refuse_nan(caller: str, is_nan: jax.Array) -> jax.Array:
+    """Raise if a derivative came out NaN; else return one."""
+    return trust(Verdict(flag(is_nan, Status.NO_GRADIENT), None, caller, _explain_nan), True)
+
+
+def _explain_nan(status: Status, facts: None) -> str:
+    return (
+        f"got a nan derivative at a point where the function itself is finite. {NAN_SLOPE_ADVICE}"
+    )
+
+
+def invalid_parameter(rules: str) -> str:
+    """Say that a traced parameter breaks these rules."""
+    return (
+        f"got an invalid parameter: {rules}. If an optimiser moves it, optimise its log or another "
+        "unconstrained form."
+    )
 
 
 def show(point: PyTree) -> str:

@@ -163,7 +163,7 @@ def pooled(
     shapes, outputs = jax.tree.flatten(like)
     avals = tuple(jax.core.ShapedArray(x.shape, x.dtype) for x in shapes)
     job = _Job(routine, structure, avals, (), ((),) * len(leaves), may_jump)
-    return outputs.unflatten(_pooled.bind(*leaves, job=job))
+    return jax.tree.unflatten(outputs, _pooled.bind(*leaves, job=job))
 
 
 def _shapes(*_: Any, job: _Job) -> list[jax.core.ShapedArray]:

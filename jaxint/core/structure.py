@@ -147,7 +147,9 @@ def interpret(
         for eqn in closed.jaxpr.eqns:
             operands = [read(var) for var in eqn.invars]
             if eqn.primitive.name == "jit" or is_library_rule(eqn):
-                results = run(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], operands)
+                results: Sequence[Any] = run(
+                    eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], operands
+                )
             else:
                 results = apply(eqn, operands)
             values.update(zip(eqn.outvars, results, strict=True))

@@ -9,7 +9,7 @@ import numpy as np
 from jaxint.core.arrays import PyTree
 from jaxint.core.batching import map_points
 from jaxint.core.compiling import Effort, compiled
-from jaxint.core.failure import Verdict, show
+from jaxint.core.failure import Verdict, invalid_parameter, show
 from jaxint.core.status import Status, flag, gravest
 from jaxint.sampling.points import Plan, Points
 from jaxint.sampling.problem import Problem
@@ -94,11 +94,7 @@ def _has_died_away(
 
 def explain_parameters(status: Status, broken: dict[str, Any]) -> str:
     """Name the rules that traced parameters break."""
-    rules = "; ".join(rule for rule, is_broken in broken.items() if is_broken)
-    return (
-        f"got an invalid parameter: {rules}. If an optimiser moves it, optimise its log or another "
-        "unconstrained form."
-    )
+    return invalid_parameter("; ".join(rule for rule, is_broken in broken.items() if is_broken))
 
 
 def explain(status: Status, facts: dict[str, Any]) -> str:

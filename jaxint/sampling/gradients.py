@@ -10,6 +10,7 @@ from jax import lax
 from jaxint.core.batching import any_lane
 from jaxint.core.block_sum import block_sum
 from jaxint.core.derivatives import inspected, with_derivatives
+from jaxint.core.failure import refuse_nan
 from jaxint.sampling import guard
 from jaxint.sampling.jumps import Terrain
 from jaxint.sampling.points import Block, Plan, Points, over_block
@@ -43,7 +44,7 @@ def _mean_influence(throw: bool, run: Run) -> Answer:
     stand_in = Block(counted.tails[:, replicate], counted.keys[replicate])
     args = problem, points, run.answer, stand_in, run.marks.has_dropped
     footprint = block_footprint(problem.footprint(), plan)
-    on_nan = partial(guard.refuse_nan, problem.caller) if throw else None
+    on_nan = partial(refuse_nan, problem.caller) if throw else None
     mean = block_sum(_block_influence, args, run.answer, plan.length, footprint, on_nan)
     return inspected(mean, partial(_inspect, throw), run) if problem.checks_gradient else mean
 

@@ -63,16 +63,3 @@ def _explain_jump(status: Status, facts: dict[str, Any]) -> str:
         "derivative misses it. Smooth it, say with jax.nn.sigmoid or softplus. If only the "
         f"distribution has the parameter, and its support stays put, use {_BY_WEIGHTS}."
     )
-
-
-def refuse_nan(caller: str, is_nan: jax.Array) -> jax.Array:
-    """Raise if a derivative came out NaN; else return one."""
-    return trust(Verdict(flag(is_nan, Status.NO_GRADIENT), None, caller, _explain_nan), True)
-
-
-def _explain_nan(status: Status, facts: None) -> str:
-    return (
-        "got a nan derivative at a point where the function itself is finite. This is often 0 "
-        "times inf, from a sqrt, log or power in the branch of a where or maximum that is not "
-        "taken. Give that branch a safe input, as in jnp.sqrt(jnp.where(y > 0, y, 1))."
-    )

@@ -14,6 +14,7 @@ from jaxint.quadrature.adaptive.methods import CUMULATIVE, LINE, box_method
 from jaxint.quadrature.adaptive.tensor import NODES
 
 _LINE_DEFAULTS = 1e-8, 1e-5, 2**21
+_PLANE_DEFAULTS = 1e-6, 1e-4, 10**8
 _BOX_DEFAULTS = 1e-6, 1e-4, 2 * 10**9
 
 
@@ -123,8 +124,8 @@ def cubature(
     """Integrate ``f(x, *args)`` over the box from ``low`` to ``high``, in up to eight dimensions.
 
     ``x`` is a vector, and sides may be infinite. The options are those of ``quad``, but ``rtol``
-    is by default 1e-6 in float64 and 1e-4 in float32, ``max_evals`` is two billion, and each row of
-    ``points`` is a point.
+    is by default 1e-6 in float64 and 1e-4 in float32, ``max_evals`` is 1e8 in a plane and 2e9
+    beyond, and each row of ``points`` is a point.
 
     Examples:
         >>> import jax.numpy as jnp, jaxint
@@ -151,7 +152,10 @@ def cubature(
         )
     closure, ones = _traced(f, shape, args), np.ones(shape, low.dtype)
     limits = (x if x.shape else x * ones for x in (low, high))
-    aim, method = tolerance(rtol, atol, max_evals, _BOX_DEFAULTS), box_method(*shape, closure)
+    aim, method = (
+        tolerance(rtol, atol, max_evals, _BOX_DEFAULTS if shape[0] > 2 else _PLANE_DEFAULTS),
+        box_method(shape[0], closure),
+    )
     return run(
         "cubature", method, closure, tuple(limits), points.reshape(-1, *shape), aim, log, throw
     )

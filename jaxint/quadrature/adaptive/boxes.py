@@ -61,7 +61,7 @@ def find_marks(problem: Problem) -> jax.Array:
 
 
 def _refine(problem: Problem) -> Outcome:
-    tolerance, f, marks = problem.tolerance, problem.f, find_marks(problem)
+    tolerance, marks = problem.tolerance, find_marks(problem)
     like, cost = problem.outcome, box_evals(len(problem.low))
     sign = jnp.prod(jnp.sign(jnp.where(problem.low == problem.high, 0, problem.high - problem.low)))
     shapes = like.value, like.value, like.value, like.value, like.evals, like.place
@@ -116,14 +116,15 @@ def _sweep(lanes: Lanes) -> Any:
         jnp.zeros((lanes.count, size), dtype),
         jnp.zeros((lanes.count, 1 + dimension), dtype),
     )
+    rows, wanted = lanes.map(seed, ids, ids)
     step = partial(_step, lanes, footprint)
-    state = pool.drain(_fetch, step, state, *lanes.map(seed, ids, ids), width, 64 * dimension)
+    state = pool.drain(_fetch, step, state, rows, wanted, width, 64 * dimension)
     sums = state.sums.value
     return lanes.shaped((*jnp.split(sums[:, :-1], 4, 1), sums[:, -1], state.worst[:, 1:]))
 
 
 def _fetch(_: _State, parents: jax.Array, is_real: jax.Array) -> jax.Array:
-    """Return both parts' lanes, levels and limits. Padding, and a whole box's twin, has no level."""
+    """Return both parts' lanes, levels and limits. Padding has level -1, as has a whole's twin."""
     (lane, level, axis, middle), (low, high) = parents[:4], jnp.split(parents[4:], 2)
     is_axis = np.arange(len(low), dtype=low.dtype)[:, None] == axis[None]
     levels = (jnp.where(counts, level + 1, -1) for counts in (is_real, is_real & (axis >= 0)))
@@ -207,7 +208,7 @@ def _step(
 
 
 def _survey(orders: _Orders, level: jax.Array, low: jax.Array, high: jax.Array) -> Any:
-    """Say whether a box must be split unseen, on which axis, where on each, and each tail's scale."""
+    """Say if a box must be split unseen and on which axis; give each axis' split and scale."""
     marks, dimension, eps = orders.marks, len(low), np.finfo(low.dtype).eps
     close = 16 * eps * jnp.abs(marks)
     is_inside = (marks - low[:, None] > close) & (high[:, None] - marks > close)

@@ -1,4 +1,4 @@
-"""Integrals from one limit to many: each gap between neighbours is a lane, and they are added up."""
+"""Integrals from one limit to many: each gap between neighbours is a lane, and they add up."""
 
 from dataclasses import replace
 

@@ -17,7 +17,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxint.core.adjoint import linear_map
 from jaxint.core.compiling import Effort, compiled
 from jaxint.core.derivatives import perturbed
-from jaxint.core.status import Status
+from jaxint.core.status import Status, flag
 from jaxint.core.structure import Trait, uses
 from jaxint.quadrature.adaptive.integrands import Jacobian, Pulled, Pushed, flatten, real_size
 from jaxint.quadrature.adaptive.problem import Outcome, Problem
@@ -59,7 +59,7 @@ def _integrate_jvp(primals: Any, tangents: Any) -> tuple[Outcome, Outcome]:
 
     outcome, slope = _assemble(problem, moving, traits, outcome, inside, steps, low, high)
     zeros = [np.zeros(x.shape, jax.typeof(x).to_tangent_aval().dtype) for x in outcome]
-    return outcome, Outcome(slope, *zeros[1:])
+    return outcome, Outcome._make([slope, *zeros[1:]])
 
 
 def is_steep(outcome: Outcome) -> jax.Array:
@@ -92,18 +92,24 @@ def _assemble(
         jacobian = outcome.value[..., size:].reshape(*slope.shape[:-1], -1, size)
         weights = flatten(steps).astype(slope.dtype).reshape((1,) * (slope.ndim - 1) + (-1, 1))
         slope = jnp.sum(jacobian * weights, -2)
-    own = Outcome(*(part[..., :size] for part in outcome[:4]), *outcome[4:])
+    own = outcome.leading(size)
 
-    edge, is_refused, where = problem.call.method.boundary(problem, moving, traits, steps, *limits)
-    place = jnp.where(is_refused, where, outcome.place)
+    assert problem.call.method.boundary is not None
+    edge, refusal, where = problem.call.method.boundary(problem, moving, traits, steps, *limits)
+    place = jnp.where(refusal > 0, where, outcome.place)
     if (Trait.JUMPS | Trait.HIDDEN) in traits:
-        is_refused |= is_steep(own)
-    failure = jnp.where(is_refused, np.int32(Status.NO_GRADIENT), failure)
-    # A failure of the value is reported as such, later.
-    is_own = own.status.max() > 0
-    slope = checked_slope(problem, slope + edge, jnp.where(is_own, 0, failure), place)
-    missed = jnp.where(failure == Status.TOLERANCE_NOT_MET, failure, 0)
+        place = jnp.where(is_steep(own) & (refusal == 0), np.nan, place)
+        refusal = jnp.maximum(refusal, flag(is_steep(own), Status.NO_GRADIENT))
+    failure = jnp.maximum(failure, refusal)
+    slope = checked_slope(problem, slope + edge, _beyond(failure, own.status), place)
+    missed = flag(failure == Status.TOLERANCE_NOT_MET, Status.TOLERANCE_NOT_MET)
     return own._replace(status=jnp.maximum(own.status, missed)), slope
+
+
+def _beyond(failure: jax.Array, own: jax.Array) -> jax.Array:
+    """Return a derivative's status, but leave a failure of the value to be reported as such."""
+    is_own = (own.max() > Status.TOLERANCE_NOT_MET) | (own.max() == failure)
+    return jnp.where(is_own, 0, failure)
 
 
 def _push(moving: tuple[bool, ...], direction: jax.Array, problem: Problem) -> jax.Array:
@@ -120,5 +126,5 @@ def _appended(problem: Problem, joint: Pushed | Pulled) -> jax.Array:
     """Integrate the components that follow f's own."""
     outcome = integrate(replace(problem, f=joint))
     size = problem.f.size
-    failure = jnp.where(outcome.status[:size].max() > 0, 0, outcome.status.max())
+    failure = _beyond(outcome.status.max(), outcome.status[:size])
     return checked_slope(problem, outcome.value[size:], failure, lax.stop_gradient(outcome.place))

@@ -56,7 +56,7 @@ def run(
     call = Call(caller, method, bool(throw), IS_NESTED.value, is_bounded)
     shape = limits[1].shape if method.has_many_limits else ()
     high = limits[1].reshape(-1) if method.has_many_limits else limits[1]
-    problem = Problem(Flat(closure), limits[0], high, *_constant((points, aim)), call)
+    problem = Problem(Flat(closure), limits[0], high, _constant(points), _constant(aim), call)
     if not problem.f.size:
         raise ValueError("jaxint: f returns only empty arrays, so there is nothing to integrate.")
     if log:
@@ -105,13 +105,13 @@ def _finish(problem: Problem, outcome: Outcome, shape: tuple[int, ...]) -> tuple
     f, value, error = problem.f, outcome.value, lax.stop_gradient(outcome.error)
     is_log = isinstance(f, Exponential)
     closure: Closure = f.f.f if is_log else f.f
-    if is_log:
+    if isinstance(f, Exponential):
         is_reversed = (lax.stop_gradient(value) < 0) * np.int32(Status.INVALID_PARAMETER)
         outcome = outcome._replace(status=jnp.maximum(outcome.status, is_reversed))
         error = jnp.where(
             error > 0, -jnp.log1p(-jnp.minimum(error / lax.stop_gradient(value), 1)), 0
         )
-        value = jnp.log(value) + jnp.broadcast_to(f.shift, value.shape)
+        value = jnp.log(value) + f.shift
     elif problem.call.is_nested:
         value = as_inner(outcome)
     verdict = value_verdict(problem, lax.stop_gradient(outcome))

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxint.core.batching import block_budget
 from jaxint.core.lanes import Lanes, pooled
-from jaxint.quadrature.adaptive.extrapolate import limit
+from jaxint.quadrature.adaptive.extrapolate import STILL, limit
 from jaxint.quadrature.adaptive.integrands import evaluate
 from jaxint.quadrature.adaptive.pieces import Depths, Halves
 from jaxint.quadrature.adaptive.problem import Problem, point_footprint
@@ -37,7 +37,7 @@ def beyond_cuts(problem: Problem, halves: Halves, is_open: jax.Array) -> End:
     """Integrate each open end from its cut on; the others give zeros."""
     like = problem.outcome.value
     flags, flag = (jax.ShapeDtypeStruct(shape, bool) for shape in (like.shape, ()))
-    shapes = End(like, like, like, flags, flag)
+    shapes = End._make([like, like, like, flags, flag])
     return jax.vmap(lambda *end: pooled(_ends, (problem, *end), shapes))(halves, is_open)
 
 
@@ -72,7 +72,7 @@ def _ends(lanes: Lanes) -> End:
 
 def _climb(rungs: np.ndarray, masses: jax.Array, blur: jax.Array, is_far: jax.Array) -> End:
     *parts, is_spent = jax.vmap(lambda row: _component(rungs, row, blur, is_far))(masses)
-    return End(*parts, is_spent.any())
+    return End._make([*parts, is_spent.any()])
 
 
 def _component(rungs: np.ndarray, masses: jax.Array, blur: jax.Array, is_far: jax.Array) -> End:
@@ -113,14 +113,14 @@ def _component(rungs: np.ndarray, masses: jax.Array, blur: jax.Array, is_far: ja
 
     foreseen = sizes[-1] * ratio ** (rungs[-_PROBES:] - rungs[length - 1]).astype(info.dtype)
     is_odd = (jnp.abs(probes) > 4 * foreseen) | (jnp.abs(probes) < foreseen / 4)
-    beyond = sizes[-1] / jnp.maximum(1 - ratio, 1e-4) + jnp.abs(probes)
+    beyond = sizes[-1] / (1 - jnp.minimum(ratio, STILL)) + jnp.abs(probes)
     is_spent = count < length
     surprise = jnp.max(jnp.where(is_odd & jnp.isfinite(probes) & ~is_spent, beyond, 0))
     return End(
         jnp.where(is_short, 0, value),
         error,
         surprise,
-        (ratio >= 1) & ~is_short,
+        (ratio >= STILL) & ~is_short,
         is_spent & (is_far | ~is_short),
     )
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+STILL = 1 - 1e-4  # terms with a larger ratio cannot be told from those that never fall
 _ORDERS = 3
 _RUN = 3  # how many estimates in a row must agree
 
@@ -19,7 +20,7 @@ class Limit(NamedTuple):
 
     value: jax.Array
     error: jax.Array
-    ratio: jax.Array  # of one late term's size to the one before; from one on, the series diverges
+    ratio: jax.Array  # of one late term's size to the one before
 
 
 def _ahead(array: jax.Array, steps: int) -> jax.Array:
@@ -28,7 +29,7 @@ def _ahead(array: jax.Array, steps: int) -> jax.Array:
     )
 
 
-def limit(terms: jax.Array, count: jax.Array, noise: jax.Array, shake: Any = 0) -> Limit:
+def limit(terms: jax.Array, count: Any, noise: Any, shake: Any = 0) -> Limit:
     """Sum a series from its first ``count`` terms.
 
     Their relative errors may be as large as ``noise``, and are known to be ``shake`` times that.
@@ -52,7 +53,7 @@ def limit(terms: jax.Array, count: jax.Array, noise: jax.Array, shake: Any = 0) 
     estimates = jnp.stack(columns) + jnp.cumsum(terms)[None]
 
     spread = sum(jnp.abs(_ahead(estimates, steps) - estimates) for steps in range(1, _RUN + 1))
-    slowness = 1 / jnp.maximum(1 - ratio, 1e-4)
+    slowness = 1 / (1 - jnp.minimum(ratio, STILL))
     spread *= jnp.where(np.arange(_ORDERS + 1)[:, None] == 0, slowness, 1 + slowness / 32)
     spread += (2 * shake * slowness**2 * jnp.abs(terms) * noise)[None]
     # A higher order than the series needs gives chance results, so it must gain something.
@@ -73,12 +74,9 @@ def limit(terms: jax.Array, count: jax.Array, noise: jax.Array, shake: Any = 0) 
     slack = 3 * slowness * late / scale + jnp.nansum(jnp.abs(terms) * noise)
     drift = jnp.maximum(drift, jnp.abs(value - plain) - slack)
     error = jnp.maximum(spread.min(), 2 * drift) + 4 * np.finfo(terms.dtype).eps * jnp.abs(value)
-    error = jnp.where(ratio < 1, error * scale, jnp.inf)
+    error = jnp.where(ratio < STILL, error * scale, jnp.inf)
     # Terms that are too small to matter need not fall.
-    everything = sizes.sum() * len(terms)
-    is_better = (error < everything) | (count < 8)
-    return Limit(
-        jnp.where(jnp.isfinite(error), value, plain) * scale,
-        jnp.where(is_better, error, everything),
-        ratio,
-    )
+    everything = jnp.where(count < 8, jnp.inf, sizes.sum() * len(terms))
+    is_better = error < everything
+    value = jnp.where(is_better, value, plain) * scale
+    return Limit(value, jnp.where(is_better, error, everything), ratio)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxint.core.status import Status, flag
 from jaxint.core.structure import Trait
 from jaxint.quadrature.adaptive.boxes import find_marks
 from jaxint.quadrature.adaptive.derivatives import integrate, is_steep
@@ -54,13 +55,13 @@ def box_boundary(
     low_step: jax.Array | None,
     high_step: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Return the faces' terms, whether the derivative cannot be made right, and where."""
+    """Return the faces' terms, a status that may refuse the derivative, and its place."""
     low, high, fixed = (
         jnp.asarray(problem.low),
         jnp.asarray(problem.high),
         lax.stop_gradient(problem),
     )
-    total, is_refused, place = jnp.zeros(problem.f.size, low.dtype), jnp.asarray(False), fixed.low
+    total, refusal, place = jnp.zeros(problem.f.size, low.dtype), flag(False, Status.OK), fixed.low
     call = replace(problem.call, is_nested=True, throw=True)
 
     def face(limit: jax.Array, other: jax.Array, is_held: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -70,7 +71,7 @@ def box_boundary(
         f = Face(problem.f, jnp.where(exists, limit + lax.stop_gradient(nudge), 0), is_held)
         sides = jnp.where(is_held, 0, low), jnp.where(is_held, exists.astype(low.dtype), high)
         outcome = integrate(replace(problem, f=f, low=sides[0], high=sides[1], call=call))
-        return outcome.value, outcome.status.max() > 0
+        return outcome.value, outcome.status.max()
 
     sides = [(low, high, -low_step)] if low_step is not None else []
     sides += [(high, low, high_step)] if high_step is not None else []
@@ -78,18 +79,19 @@ def box_boundary(
         limits, others, moves = ([side[i] for side in sides] for i in range(3))
         held = jnp.tile(jnp.eye(len(low), dtype=bool), (len(sides), 1))
         areas, fails = jax.vmap(face)(jnp.concatenate(limits), jnp.concatenate(others), held)
-        total, is_refused = jnp.sum(areas * jnp.concatenate(moves)[:, None], 0), fails.any()
+        total, refusal = jnp.sum(areas * jnp.concatenate(moves)[:, None], 0), fails.max()
         place = jnp.where(held, lax.stop_gradient(jnp.concatenate(limits))[:, None], np.nan)[
             fails.argmax()
         ]
     if Trait.JUMPS in traits:
         has_jump, where = _look_for_jumps(fixed, Trait.HIDDEN in traits)
-        is_refused, place = is_refused | has_jump, jnp.where(has_jump, where, place)
-    return total, is_refused, place
+        refusal = jnp.maximum(refusal, flag(has_jump, Status.NO_GRADIENT))
+        place = jnp.where(has_jump, where, place)
+    return total, refusal, place
 
 
 def _look_for_jumps(problem: Problem, is_hidden: bool) -> tuple[jax.Array, jax.Array]:
-    """Search lines along each axis, through the middle of the landmarks and through other points."""
+    """Search lines along each axis, through the landmarks' middle and through other points."""
     low, high = jnp.minimum(problem.low, problem.high), jnp.maximum(problem.low, problem.high)
     centre = jnp.nanmean(find_marks(problem), 1)
     centre = jnp.where((centre > low) & (centre < high), centre, inner_point(low, high))

@@ -19,10 +19,7 @@ from jaxint.core.vectorize import over_last_axes
 from jaxint.quadrature.adaptive.landmarks import Landmarks, find_landmarks
 from jaxint.quadrature.adaptive.switches import Switches, find_switches
 
-
-def static(**options: Any) -> Any:
-    """Declare a field that is part of a pytree's structure."""
-    return field(metadata={"static": True}, **options)
+STATIC = {"static": True}
 
 
 def flatten(tree: PyTree) -> jax.Array:
@@ -89,7 +86,7 @@ class Integrand:
         return self.f.is_compound
 
     def evals(self, values: jax.Array) -> Any:
-        """Return what each column of ``evaluate``'s values cost, in calls of the user's function."""
+        """Return how many calls of the user's function made each column of ``evaluate``."""
         return self.f.evals(values)
 
     def landmarks(self, origin: Any, direction: Any) -> Landmarks:
@@ -159,7 +156,7 @@ class Exponential(Integrand):
 class Derivative(Integrand):
     """``f``, followed by derivatives in its moving leaves: one mesh must suit them all."""
 
-    moving: tuple[bool, ...] = static()
+    moving: tuple[bool, ...] = field(metadata=STATIC)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return jnp.concatenate(self.parts(x))
@@ -183,8 +180,8 @@ class Derivative(Integrand):
 class Jacobian(Derivative):
     """With the slope of every component in each parameter in turn."""
 
-    parameters: int = static()
-    is_forward: bool = static()
+    parameters: int = field(metadata=STATIC)
+    is_forward: bool = field(metadata=STATIC)
 
     def parts(self, x: jax.Array) -> list[jax.Array]:
         function, free = self.restricted(x)
@@ -223,7 +220,7 @@ class Pulled(Derivative):
     """With the gradient of one combination of its components."""
 
     cotangent: jax.Array
-    parameters: int = static()
+    parameters: int = field(metadata=STATIC)
 
     def parts(self, x: jax.Array) -> list[jax.Array]:
         value, pull = jax.vjp(*self.restricted(x))

@@ -1,7 +1,7 @@
-"""A box as integrals within integrals, which brings all that is known about a range to each axis."""
+"""A box as integrals within integrals, which brings the whole method for a range to each axis."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxint.core.status import Status
+from jaxint.core.status import Status, flag
 from jaxint.core.structure import Trait
 from jaxint.quadrature.adaptive.derivatives import integrate
-from jaxint.quadrature.adaptive.integrands import Integrand, static
+from jaxint.quadrature.adaptive.integrands import STATIC, Integrand
 from jaxint.quadrature.adaptive.landmarks import Landmarks
 from jaxint.quadrature.adaptive.problem import Call, Method, Outcome, Problem, Tolerance
 from jaxint.quadrature.adaptive.switches import Switches
@@ -56,8 +56,8 @@ class Marginal(Section):
     high: jax.Array
     points: jax.Array
     tolerance: Tolerance
-    axis: int = static()
-    call: Call = static()
+    axis: int = field(metadata=STATIC)
+    call: Call = field(metadata=STATIC)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         box = Problem(self.f, self.low, self.high, self.points, self.tolerance, self.call)
@@ -121,7 +121,7 @@ def _wrap_up(box: Problem, outer: Problem, outcome: Outcome) -> Outcome:
     outcome = _total(outer, outcome)
     is_invalid = jnp.isnan(box.low).any() | jnp.isnan(box.high).any()
     status = jnp.where(is_invalid, np.int32(Status.INVALID_PARAMETER), outcome.status)
-    place = jnp.where(outer.f.along, outcome.place, np.nan)
+    place = jnp.where(np.arange(len(box.low)) == 0, outcome.place, np.nan)
     return outcome._replace(status=status, place=place)
 
 
@@ -153,10 +153,9 @@ def _total(problem: Problem, outcome: Outcome) -> Outcome:
     """Add the integral of the inner errors to the outer error."""
     if not isinstance(problem.f, Marginal):
         return outcome
-    size = problem.f.f.size
-    value, error, status, steepness = (part[:size] for part in outcome[:4])
-    inner, excess = jnp.abs(lax.stop_gradient(outcome.value[size:-1])).reshape(2, size)
-    is_short = excess > jnp.maximum(problem.tolerance.of(lax.stop_gradient(value), 0), error)
-    status = jnp.maximum(status, is_short * np.int32(Status.TOLERANCE_NOT_MET))
-    error += inner
-    return Outcome(value, error, status, steepness, *outcome[4:])
+    size, tolerance = problem.f.f.size, problem.tolerance
+    own, passive = outcome.leading(size), jnp.abs(lax.stop_gradient(outcome.value[size:-1]))
+    inner, excess = passive.reshape(2, size)
+    is_short = excess > jnp.maximum(tolerance.of(lax.stop_gradient(own.value), 0), own.error)
+    status = jnp.maximum(own.status, flag(is_short, Status.TOLERANCE_NOT_MET))
+    return own._replace(error=own.error + inner, status=status)

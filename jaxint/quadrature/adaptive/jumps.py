@@ -60,7 +60,7 @@ def _find(
     is_wanted &= grid[1:] > grid[:-1]
     cells = np.arange(len(is_wanted), dtype=np.int32)
 
-    def following(cell: jax.Array) -> jax.Array:
+    def following(cell: Any) -> jax.Array:
         return jnp.min(jnp.where(is_wanted & (cells > cell), cells, len(cells)))
 
     def examine(state: Any) -> Any:
@@ -81,11 +81,8 @@ def _find(
         is_real &= has_flip | (jnp.asarray(is_seam)[cell] & is_hidden & (done <= grid[cell]))
         is_lost = is_real & ((count >= MOST_JUMPS) | ~(blur > 0))
         new = left, right, jnp.maximum(switch, 0), is_real
-        jumps = Jumps(
-            *(old.at[count].set(x, mode="drop") for old, x in zip(jumps[:4], new, strict=True)),
-            is_lost,
-            left,
-        )
+        kept = [old.at[count].set(x, mode="drop") for old, x in zip(jumps, new, strict=False)]
+        jumps = Jumps._make([*kept, is_lost, left])
         stays = has_flip & (right < stop)
         return (
             jnp.where(stays, cell, following(cell)),
@@ -101,7 +98,7 @@ def _find(
     return lax.while_loop(lambda s: (s[0] < len(cells)) & ~s[3].is_lost, examine, state)[3]
 
 
-def _first_flip(f: Integrand, start: jax.Array, stop: jax.Array) -> tuple[jax.Array, ...]:
+def _first_flip(f: Integrand, start: jax.Array, stop: jax.Array) -> tuple[Any, ...]:
     """Bracket the first change of a switch, if there is one.
 
     Also return which switch it is, or -1; and how far rounding could move it, which is zero if the

@@ -8,6 +8,7 @@ landmark. A landmark is only a hint: a false one costs time, and one that cannot
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -91,7 +92,7 @@ class _Reader:
         is_known = is_known and all(form.invert is forms[0].invert for form in forms)
         self.look(eqn, operands, is_known)
         is_real = all(jnp.issubdtype(var.aval.dtype, jnp.floating) for var in eqn.outvars)
-        results = _follow(eqn, operands, forms) if is_known and is_real else None
+        results: Any = _follow(eqn, operands, forms) if is_known and is_real else None
         return results or [None] * len(eqn.outvars)
 
     def look(self, eqn: JaxprEqn, operands: list[Any], is_known: bool) -> None:
@@ -101,7 +102,7 @@ class _Reader:
         else:
             self.has_missed |= Trait.JUMPS in own_traits(eqn)
         if name in _COMPARISONS and is_known:
-            for left, right in zip(operands, operands[1:], strict=False):
+            for left, right in pairwise(operands):
                 self.note(_difference(left, right), is_sharp=True, has_roots=True)
         elif name in _SHARP | _SINGULAR | _PEAKED:
             self.note(operands[0], name in _SHARP, name not in _PEAKED)
@@ -160,7 +161,7 @@ def _follow(eqn: JaxprEqn, operands: list[Any], forms: list[_Form]) -> list[_For
     if is_first_alone and (name in _LINEAR_IN_FIRST or name == "div"):
         return collect([bind(eqn, term, *operands[1:]) for term in first.terms])
     if name in ("mul", "dot_general"):
-        return _product(lambda x, y: bind(eqn, x, y)[0], *operands, invert)
+        return _product(lambda x, y: bind(eqn, x, y)[0], first, operands[1], invert)
     if name == "square" or (name == "integer_pow" and eqn.params["y"] == 2):
         return _product(jnp.multiply, first, first, invert)
     if len(forms) > 1 or len(forms[0].terms) > 2 or eqn.outvars[0].aval.shape:

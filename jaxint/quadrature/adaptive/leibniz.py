@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxint.core.batching import map_points
 from jaxint.core.derivatives import restrict
+from jaxint.core.status import Status, flag
 from jaxint.core.structure import Trait, footprint_of
 from jaxint.quadrature.adaptive.integrands import Integrand
 from jaxint.quadrature.adaptive.jumps import find_jumps
@@ -25,10 +26,10 @@ def line_boundary(
     low_step: jax.Array | None,
     high_step: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Return the terms, whether one cannot be made right, and where. ``high`` may be a vector."""
+    """Return the terms, a status that may refuse them, and its place. ``high`` may be a vector."""
     f, low, highs = problem.f, jnp.asarray(problem.low), jnp.atleast_1d(problem.high)
     total = jnp.zeros((len(highs), f.size), low.dtype)
-    is_refused, place = jnp.asarray(False), lax.stop_gradient(low)
+    refusal, place = flag(False, Status.OK), lax.stop_gradient(low)
 
     # All the limits are evaluated together, as each use of f is compiled apart.
     terms = [(low[None], highs.max()[None], -low_step[None])] if low_step is not None else []
@@ -42,7 +43,8 @@ def line_boundary(
         heights, is_singular = _heights(f, limits, others)
         for start, (_, _, step) in zip((0, len(terms[0][0])), terms, strict=False):
             total += heights[start : start + len(step)] * step[:, None]
-        is_refused, place = is_singular.any(), lax.stop_gradient(limits)[jnp.argmax(is_singular)]
+        refusal = flag(is_singular.any(), Status.DIVERGENT)
+        place = lax.stop_gradient(limits)[jnp.argmax(is_singular)]
 
     if Trait.JUMPS in traits:
         span = jnp.minimum(low, highs.min()), jnp.maximum(low, highs.max())
@@ -51,8 +53,9 @@ def line_boundary(
         each = jax.vmap(term)(jumps.left, jumps.right, jumps.switch, jumps.is_real)
         sides = [(jumps.left[None] < x[:, None]).astype(low.dtype) for x in (highs, low[None])]
         total += jnp.sum((sides[0] - sides[1])[..., None] * each[None], 1)
-        is_refused, place = is_refused | jumps.is_lost, jnp.where(is_refused, place, jumps.place)
-    return total.reshape(*jnp.shape(problem.high), f.size), is_refused, place
+        place = jnp.where(refusal > 0, place, jumps.place)
+        refusal = jnp.maximum(refusal, flag(jumps.is_lost, Status.NO_GRADIENT))
+    return total.reshape(*jnp.shape(problem.high), f.size), refusal, place
 
 
 def _only_if(counts: jax.Array, function: Callable[..., jax.Array], *args: Any) -> jax.Array:
@@ -98,13 +101,14 @@ def _jump_term(
     is_real: jax.Array,
 ) -> jax.Array:
     """Return the fall of f across one jump, times the jump's speed."""
+    middle = left / 2 + right / 2
 
     def fall(f: Integrand) -> jax.Array:
-        before, after = jax.vmap(f)(jnp.stack([left, right]) + _shift(f, left, switch))
+        before, after = jax.vmap(f)(jnp.stack([left, right]) + _shift(f, middle, switch))
         return before - after
 
     def speed(f: Integrand) -> jax.Array:
-        shift, free = restrict(lambda f: _shift(f, left, switch), f, list(moving))
+        shift, free = restrict(lambda f: _shift(f, middle, switch), f, list(moving))
         return jax.jvp(shift, (free,), (steps,))[1]
 
     return _only_if(is_real, fall, f) * _only_if(is_real, speed, f)

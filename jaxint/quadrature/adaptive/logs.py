@@ -83,7 +83,7 @@ def climb_box(problem: Problem) -> tuple[jax.Array, jax.Array]:
             is_found = jnp.isfinite(height)
             return jnp.where(is_found, moved, origin), (height, masses[component] - height)
 
-        axes = np.tile(np.arange(dimension), _SWEEPS)
+        axes = jnp.tile(jnp.arange(dimension), _SWEEPS)
         peak, (heights, widths) = lax.scan(step, inner_point(problem.low, problem.high), axes)
         return jnp.nan_to_num(heights[-1] + widths[-dimension:].sum(), nan=0, neginf=0), peak
 

@@ -119,7 +119,9 @@ def _settle(problem: Problem, latest: Outcome, values: jax.Array, shapes: jax.Ar
     allowed = problem.tolerance.of(latest.value, masses[-1])
     is_still = (still <= allowed) | ~(far.error < still)
     value = jnp.where(is_still, latest.value, values[0] + far.value)
-    error = jnp.where(is_still, still, far.error + latest.error)
+    error = jnp.nan_to_num(
+        jnp.where(is_still, still, far.error + latest.error), nan=np.inf, posinf=np.inf
+    )
     # Fading also sums waves that never shrink. Their areas must, by height or else by length.
     shortening = jnp.where(waves_before > 30, jnp.maximum(waves / waves_before - 0.1, 2), 2)
     shrinks = (gain <= allowed) | (gain < 0.95 * shortening * before)

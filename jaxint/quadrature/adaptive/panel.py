@@ -88,12 +88,7 @@ def joined(readings: list[Any]) -> Any:
 
 def interpolate(rule: Rule, values: jax.Array, place: jax.Array) -> jax.Array:
     """Return the polynomial through the inner nodes, at one place in each panel."""
-    terms = [
-        weight / (place - node)
-        for weight, node in zip(rule.barycentric, rule.nodes[1:], strict=False)
-    ]
-    inner = jnp.unstack(values, axis=1)[1:]
-    return (
-        sum(term[None] * value for term, value in zip(terms, inner, strict=False))
-        / sum(terms)[None]
-    )
+    pairs = zip(rule.barycentric, rule.nodes[1:], strict=False)
+    terms = [weight / (place[None] - node) for weight, node in pairs]
+    weighted = map(jnp.multiply, terms, jnp.unstack(values, axis=1)[1:])
+    return functools.reduce(lax.add, weighted) / functools.reduce(lax.add, terms)

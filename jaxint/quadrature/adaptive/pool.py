@@ -57,7 +57,7 @@ def drain(
 
 
 def stored(array: jax.Array) -> jax.Array:
-    """Return an array that is computed once. XLA repeats in each user all that ends in no division."""
+    """Return an array that is computed once: XLA repeats work in each user, up to a division."""
     return lax.div(
         array, lax.select(array != array, lax.full_like(array, 2), lax.full_like(array, 1))
     )

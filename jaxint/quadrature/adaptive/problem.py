@@ -1,7 +1,7 @@
 """What an adaptive method is asked, and what it answers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,7 @@ from jaxint.core.arrays import working_dtype
 from jaxint.core.lanes import Lanes
 from jaxint.core.status import Status
 from jaxint.core.structure import Trait, footprint_of
-from jaxint.quadrature.adaptive.integrands import Integrand, static
+from jaxint.quadrature.adaptive.integrands import STATIC, Integrand
 
 ULPS = 16  # of the integral of |f|: no tolerance is tighter
 
@@ -25,7 +25,7 @@ class Tolerance(NamedTuple):
     grain: Any  # the relative rounding error of the integrand's values
     evals: Any
 
-    def of(self, value: jax.Array, mass: jax.Array) -> jax.Array:
+    def of(self, value: jax.Array, mass: Any) -> jax.Array:
         """Return the error allowed in an integral, given that of ``|f|``."""
         relative = jnp.maximum(self.rtol * jnp.abs(value), ULPS * self.grain * mass)
         return jnp.maximum(self.atol, relative)
@@ -40,6 +40,10 @@ class Outcome(NamedTuple):
     steepness: jax.Array  # about the largest jump met, as a share of the integral of |f|
     evals: jax.Array
     place: jax.Array  # of a failure
+
+    def leading(self, count: int) -> "Outcome":
+        """Return the outcome of the first components."""
+        return Outcome._make([*(part[..., :count] for part in self[:4]), *self[4:]])
 
     def or_better(self, latest: "Outcome") -> "Outcome":
         """Return the latest pass's, unless both only missed the tolerance and it missed by more."""
@@ -56,7 +60,7 @@ class Method:
     name: str
     solve: Callable[["Problem"], Outcome]
     # The part of a derivative that comes from moving limits and jumps: (problem, which leaves of f
-    # move, f's traits, their tangents, each limit's or None) -> (tangent, is refused, place).
+    # move, f's traits, their tangents, each limit's or None) -> (tangent, status, place).
     # A method has none if ``solve`` is made of others, and so can be differentiated as it is.
     boundary: Callable[..., tuple[jax.Array, jax.Array, jax.Array]] | None
     # For an integrand given by its log: roughly the log of each integral, and the places of peaks.
@@ -89,7 +93,7 @@ class Problem:
     high: Any
     points: Any
     tolerance: Tolerance
-    call: Call = static()
+    call: Call = field(metadata=STATIC)
 
     @property
     def point(self) -> jax.ShapeDtypeStruct:
@@ -101,7 +105,9 @@ class Problem:
         """The shapes of the answer."""
         dtype, size, shaped = working_dtype(), (self.f.size,), jax.ShapeDtypeStruct
         real = shaped(size, dtype)
-        return Outcome(real, real, shaped(size, np.int32), real, shaped((), dtype), self.point)
+        return Outcome._make(
+            [real, real, shaped(size, np.int32), real, shaped((), dtype), self.point]
+        )
 
     def unsolved(self, is_invalid: Any) -> Outcome:
         """Return the outcome for an empty region, or for limits that make no sense."""

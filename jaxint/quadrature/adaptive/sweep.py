@@ -60,7 +60,9 @@ def sweep(orders: Orders) -> Tally:
     count = len(orders.halves.anchor)
     flags = jax.ShapeDtypeStruct((count,), bool)
     extent = jax.ShapeDtypeStruct((count, 2), vector.dtype)
-    return pooled(_sweep, orders, Tally(*[vector] * 7, *[scalar] * 4, flags, extent, extent))
+    return pooled(
+        _sweep, orders, Tally._make([*[vector] * 7, *[scalar] * 4, flags, extent, extent])
+    )
 
 
 def _sweep(lanes: Lanes) -> Tally:
@@ -91,7 +93,9 @@ def _sweep(lanes: Lanes) -> Tally:
     live, void = (jnp.stack([-marks[..., i], marks[..., i + 1]], -1) for i in (1, 3))
     trouble = state.worst[:, 2], state.worst[:, 1], marks[..., 0] > 0, live, void
     return lanes.shaped(
-        Tally(value, bound, noise, mass, voids, steepness, crossings, *sums[:, -2:].T, *trouble)
+        Tally._make(
+            [value, bound, noise, mass, voids, steepness, crossings, *sums[:, -2:].T, *trouble]
+        )
     )
 
 
@@ -184,7 +188,7 @@ def _judge(
 
 
 def _live_extent(values: jax.Array, distance: jax.Array, least: jax.Array) -> list[jax.Array]:
-    """Return minus the least, and the greatest, distance at which f may matter, from a few nodes."""
+    """Return minus the least, and the greatest, distance at which f may matter."""
     stops = 0, NODES // 3, NODES // 2, 2 * NODES // 3, NODES - 1
     lives = [jnp.any(jnp.abs(values[:, i]) > least, 0) for i in stops]
     near, far = [jnp.full(distance.shape[1:], -jnp.inf, distance.dtype)] * 2

@@ -1,6 +1,7 @@
 """The discrete choices that a function makes at a point, and the values that decide them."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -31,7 +32,7 @@ class _Varying(NamedTuple):
 
 def find_switches(f: Callable[[Any], Any], x: jax.Array) -> Switches:
     """Return the switches that depend on x, but for those inside loops and branches."""
-    found = [[np.zeros(0, x.dtype)] * 3]
+    found: list[list[Any]] = [[np.zeros(0, x.dtype)] * 3]
 
     def apply(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         varies = [isinstance(each, _Varying) for each in operands]
@@ -60,7 +61,7 @@ def _decided(eqn: JaxprEqn, operands: list[Any], varies: list[bool], results: An
     if not jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.floating):
         return []
     if name in _COMPARISONS:
-        pairs = zip(operands, operands[1:], strict=False)
+        pairs = pairwise(operands)
         return [(results[0] if len(name) == 2 else _side(x - y), x - y) for x, y in pairs]
     if name in _BY_SIGN and varies[_BY_SIGN[name]]:
         return [(_side(operands[_BY_SIGN[name]]), operands[_BY_SIGN[name]])]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxint.core.failure import Verdict, show, trust
+from jaxint.core.failure import NAN_SLOPE_ADVICE, Verdict, show, trust
 from jaxint.core.status import Status
 from jaxint.quadrature.adaptive.jumps import MOST_JUMPS
 from jaxint.quadrature.adaptive.problem import Call, Outcome, Problem
@@ -58,7 +58,6 @@ def _region(problem: Problem, place: Any) -> dict[str, Any]:
 
 def _explain(status: Status, facts: dict[str, Any]) -> str:
     place, span = show(facts["place"]), f"from {show(facts['low'])} to {show(facts['high'])}"
-    is_single = facts["place"].dtype == np.float32
     if status == Status.INVALID_PARAMETER:
         return (
             f"cannot integrate {span}. The limits must not be NaN, and with log=True they must be "
@@ -66,60 +65,51 @@ def _explain(status: Status, facts: dict[str, Any]) -> str:
         )
     if status == Status.NOT_FINITE:
         return (
-            f"got NaN or infinity from f near x = {place}, on the way {span}. Choose limits between "
-            "which f is defined, or make f return 0 where it does not apply. If f overflows, return "
-            "its log and pass log=True. If f calls jaxint, call f at that x to see why it fails."
+            f"got NaN or infinity from f near x = {place}, on the way {span}. Choose limits "
+            "between which f is defined, or make f return 0 where it does not apply. If f "
+            "overflows, the integral diverges or needs log=True. If f calls jaxint, call f at that "
+            "x to see why it fails."
         )
     if status == Status.DIVERGENT:
-        hint = (
-            ""
-            if np.isinf(facts["place"]).any()
-            else (
-                " If a finite peak there is too narrow for floats, make the distance to it the variable."
-            )
-        )
+        hint = " If it is a peak too narrow for floats, make the distance to it the variable."
         return (
             f"found that the integral {span} diverges at x = {place}. Check f there, or keep the "
-            f"limits away from it.{hint}"
+            f"limits away from it.{'' if np.isinf(facts['place']).any() else hint}"
         )
     if status == Status.ALL_ZERO:
         return (
-            f"found f to be zero at all {facts['evals']:,.0f} nodes {span}, so it may have missed a "
-            "narrow peak. Pass its place in points, or narrow the limits. If f underflows, use "
+            f"found f to be zero at all {facts['evals']:,.0f} nodes {span}, so it may have missed "
+            "a narrow peak. Pass its place in points, or narrow the limits. If f underflows, use "
             "log=True. If zero is the answer, pass any positive atol."
         )
-    remedy = (
-        "Raise max_evals, loosen rtol or atol, or pass the places of jumps and singularities in points"
-        if facts["evals"] > 0.45 * facts["budget"]
-        else "The integral may diverge there, or f may be too noisy: loosen rtol or atol"
-    )
-    where = "" if np.isnan(facts["place"]).any() else f", and is worst near x = {place}"
+    remedy = "The integral may diverge there, or f may be too noisy: loosen rtol or atol."
+    if facts["evals"] > 0.2 * facts["budget"]:
+        remedy = "Raise max_evals, loosen rtol or atol, or pass f's singular places in points."
+    if facts["place"].dtype == np.float32:
+        remedy += " float64 (jax_enable_x64) reaches much further."
+    where = "" if np.isnan(facts["place"]).all() else f", and is worst near x = {place}"
     return (
         f"missed its tolerance {span}: after {facts['evals']:,.0f} evaluations the error is "
-        f"{facts['error']:.2g} ({facts['relative']:.2g} of the value){where}. {remedy}."
-        + " float64 (jax_enable_x64) reaches much further."
-        * is_single
+        f"{facts['error']:.2g} ({facts['relative']:.2g} of the value){where}. {remedy}"
     )
 
 
 def _explain_slope(status: Status, facts: dict[str, Any]) -> str:
     causes = {
-        Status.NOT_FINITE: (
-            "the derivative of f is NaN or infinite there. If f uses jnp.where, keep its unused "
-            "branch finite too"
-        ),
+        Status.NOT_FINITE: f"the derivative of f is NaN or infinite there. {NAN_SLOPE_ADVICE}",
         Status.DIVERGENT: (
-            "the integral of f's derivative diverges there. If a singularity moves with the "
-            "parameter, substitute a variable in which it stays put, such as (x - a) / (b - a)"
+            "it diverges there. If a singularity moves with the parameter, substitute a variable "
+            "in which it stays put, such as (x - a) / (b - a)."
         ),
         Status.NO_GRADIENT: (
-            "f is infinite at a moving limit, or has a moving jump that cannot be followed: one "
-            f"inside a loop, a sort or a table lookup, one of more than {MOST_JUMPS}, or one in a "
-            "box of three dimensions or more. Split the integral at the jump, with its place as a limit"
+            "f has a moving jump that cannot be followed: one inside a loop, a sort or a table "
+            f"lookup, one of more than {MOST_JUMPS}, or one in a box of three dimensions or more. "
+            "Split the integral at the jump, with its place as a limit."
         ),
     }
-    missed = "the derivative missed its tolerance there. Raise max_evals, or loosen rtol"
+    missed = "it missed its tolerance there. Raise max_evals, or loosen rtol."
+    where = "" if np.isnan(facts["place"]).all() else f", near x = {show(facts['place'])}"
     return (
-        f"cannot differentiate the integral from {show(facts['low'])} to {show(facts['high'])} near "
-        f"x = {show(facts['place'])}: {causes.get(status, missed)}."
+        f"cannot give the derivative of the integral from {show(facts['low'])} to "
+        f"{show(facts['high'])}{where}: {causes.get(status, missed)}"
     )

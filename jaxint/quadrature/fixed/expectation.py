@@ -13,7 +13,7 @@ from jaxint.core.closure import trace
 from jaxint.core.compiling import compiled
 from jaxint.core.derivatives import with_derivatives
 from jaxint.core.estimate import Count, Estimate
-from jaxint.core.failure import Verdict, settle, show
+from jaxint.core.failure import Verdict, invalid_parameter, settle, show
 from jaxint.core.status import Status, flag, gravest
 from jaxint.distributions.base import Distribution
 from jaxint.distributions.discrete import Poisson
@@ -108,9 +108,7 @@ def _survey(integrand: Integrand, grid: Grid, is_main: bool) -> _Sums:
 
 def _broken(integrand: Integrand, dist: Distribution, grid: Grid) -> dict[str, jax.Array]:
     broken = {
-        f"got an invalid parameter: {rule}. If an optimiser moves it, optimise its log or another "
-        "unconstrained form.": is_broken
-        for rule, is_broken in dist.broken_requirements().items()
+        invalid_parameter(rule): is_broken for rule, is_broken in dist.broken_requirements().items()
     }
     rates = [part.rate for part in parts_of(dist) if isinstance(part, Poisson)]
     excesses = [jnp.any(rate > largest_rate(rate.dtype)) for rate in rates]

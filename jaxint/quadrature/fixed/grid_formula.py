@@ -9,8 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxint.core.derivatives import perturbed, restrict
-from jaxint.core.failure import Verdict, trust
-from jaxint.core.status import Status, flag
+from jaxint.core.failure import refuse_nan
 from jaxint.core.structure import uses
 from jaxint.quadrature.fixed.grid import Block, Grid
 from jaxint.quadrature.fixed.grid_sum import (
@@ -44,7 +43,7 @@ def weighted_sum(
 
     Without ``excuses`` every point counts.
     """
-    on_nan = partial(_refuse_nan, caller) if throw else None
+    on_nan = partial(refuse_nan, caller) if throw else None
     return Walk.of(integrand, grid).add(_block_total, grid, (integrand, excuses, centre), on_nan)
 
 
@@ -100,15 +99,3 @@ def _guarded_jvp(primals: Any, tangents: Any) -> tuple[list[jax.Array], list[jax
     directions = [t for t, m in zip(jax.tree.leaves(tangents[:2]), moving, strict=True) if m]
     changes = jax.jvp(safely, (free,), (directions,))[1]
     return _guarded(*primals), [kept(keep, change) for change in changes]
-
-
-def _refuse_nan(caller: str, is_nan: jax.Array) -> jax.Array:
-    return trust(Verdict(flag(is_nan, Status.NO_GRADIENT), None, caller, _explain_nan), True)
-
-
-def _explain_nan(status: Status, facts: None) -> str:
-    return (
-        "got a nan derivative at a node where f itself is finite, as a sqrt or a power has at 0. "
-        "Give it a safe input, as in jnp.sqrt(jnp.where(y > 0, y, 1)), or use a rule with no node "
-        "there."
-    )
