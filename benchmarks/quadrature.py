@@ -4,6 +4,7 @@ A peer's setting counts only if its answers are right to the tolerance.
 """
 
 import itertools
+import time
 import warnings
 from functools import partial
 
@@ -132,7 +133,7 @@ def cumulative():
             peer = fastest([partial(each, *inputs) for each in peers])
             assert _is_right(mine(), np.asarray(peer()))
             times = race({"jaxint": mine, "quadax": peer}, rounds=50)
-            micros = {f"{name}, µs": time * 1e6 for name, time in times.items()}
+            micros = {f"{name}, µs": elapsed * 1e6 for name, elapsed in times.items()}
             rows.append({"case": case, **micros, "speed-up": times["quadax"] / times["jaxint"]})
     return rows
 
@@ -150,21 +151,19 @@ def first_calls():
 def _scipy_cubature(f, dimension, truth, limit):
     """Return the time of SciPy's faster rule that is right, or else of its first failure."""
     batched, box = jax.jit(jax.vmap(f)), (np.zeros(dimension), np.ones(dimension))
-    found = []
-    for rule in ("genz-malik", "gk21")[: 1 + (dimension <= 4)]:
 
-        def run(steps, rule=rule):
-            options = {"rule": rule, "rtol": 1e-6, "max_subdivisions": steps}
-            results.append(integrate.cubature(lambda x: np.asarray(batched(x)), *box, **options))
+    def run(rule, steps):
+        start = time.perf_counter()
+        options = {"rule": rule, "rtol": 1e-6, "max_subdivisions": steps}
+        found = integrate.cubature(lambda x: np.asarray(batched(x)), *box, **options)
+        is_right = found.status == "converged" and _is_right(found.estimate, truth, 1e-6)
+        return not is_right, time.perf_counter() - start
 
-        results = []
-        run(1)
-        elapsed = seconds(partial(run, max(int(2 * limit / seconds(partial(run, 2))), 1)))
-        is_right = results[-1].status == "converged" and _is_right(
-            results[-1].estimate, truth, 1e-6
-        )
-        found.append((not is_right, elapsed))
-    return min(found)
+    def within_limit(rule):
+        run(rule, 1)
+        return run(rule, max(int(2 * limit / run(rule, 2)[1]), 1))
+
+    return min(map(within_limit, ("genz-malik", "gk21")[: 1 + (dimension <= 4)]))
 
 
 def cubatures():
@@ -175,15 +174,15 @@ def cubatures():
             f, truth = genz(family, dimension, 0)
             mine = partial(jaxint.cubature, f, np.zeros(dimension), 1)
             assert _is_right(mine().value, truth, 1e-6)
-            time = race({"jaxint": mine}, rounds=3)["jaxint"]
-            has_failed, peer = _scipy_cubature(f, dimension, truth, limit=max(1, 10 * time))
+            elapsed = race({"jaxint": mine}, rounds=3)["jaxint"]
+            has_failed, peer = _scipy_cubature(f, dimension, truth, limit=max(1, 10 * elapsed))
             rows.append(
                 {
                     "case": f"{family}, {dimension}",
-                    "plain call, ms": time * 1e3,
+                    "plain call, ms": elapsed * 1e3,
                     "SciPy, ms": peer * 1e3,
                     "SciPy is right": "no" if has_failed else "yes",
-                    "speed-up": peer / time,
+                    "speed-up": peer / elapsed,
                 }
             )
     return [*rows, geometric_mean(rows, "speed-up")]

@@ -16,7 +16,7 @@ from jax import lax
 _PI = 0x3243F6A8885A308D313198A2E03707344A  # times 2**132
 
 
-def polynomial(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
+def polynomial(coefficients: Sequence[Any], x: jax.Array) -> jax.Array:
     """Evaluate by Estrin's scheme: Horner's chain of dependent steps would leave a CPU waiting."""
     terms: list[Any] = list(coefficients[::-1])
     while len(terms) > 1:
@@ -59,15 +59,21 @@ def _pow(x: jax.Array, y: jax.Array) -> jax.Array:
 
 @jax.jit(static_argnums=1)
 def _wave(x: jax.Array, is_cosine: bool) -> jax.Array:
-    """Take off multiples of pi in short pieces, whose products are exact, and sum a sine series."""
-    whole = jnp.floor(x * (1 / math.pi) + (0.0 if is_cosine else 0.5))
-    turns, rest = whole + 0.5 * is_cosine, _PI
+    """Take off quarter turns in short pieces, whose products are exact, and sum a series."""
+    quarters, rest = jnp.floor(x * (2 / math.pi) + 0.5), _PI
     for drop in (112, 90, 0):
-        x, rest = x - turns * ((rest >> drop << drop) / 2**132), rest % (1 << drop)
-    x = jnp.clip(x, -2, 2)  # past 2**52 the argument has no digits left
-    series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(10, 0, -1)]
-    sine = x + x * (x * x) * polynomial(series, x * x)
-    return jnp.where((jnp.floor(whole * 0.5) == whole * 0.5) != is_cosine, sine, -sine)
+        x, rest = x - quarters * ((rest >> drop << drop) / 2**133), rest % (1 << drop)
+    x = jnp.clip(x, -1, 1)  # past 2**52 the argument has no digits left
+    quadrant = quarters + is_cosine
+    quadrant -= 4 * jnp.floor(quadrant / 4)
+    is_sine = (quadrant == 0) | (quadrant == 2)
+    terms = [
+        (-1) ** k / np.array([math.factorial(2 * k + 1), math.factorial(2 * k)])
+        for k in range(8, 0, -1)
+    ]
+    lead, square = jnp.where(is_sine, x, 1), x * x
+    value = lead + lead * square * polynomial([jnp.where(is_sine, *pair) for pair in terms], square)
+    return jnp.where(quadrant < 2, value, -value)
 
 
 FLOAT64: dict[str, Callable[..., jax.Array]] = {

@@ -99,7 +99,10 @@ def _through(eqn: JaxprEqn, operands: list[Trait]) -> Trait:
         own |= Trait.POLES
     if name == "atan" and Trait.POLES in incoming:
         own |= Trait.JUMPS
-    if name in ("abs", "square", "integer_pow"):
+    if name in ("sqrt", "cbrt", "pow") and Trait.VANISHES in operands[0]:
+        own |= Trait.KINKS
+    is_square = name in ("mul", "dot_general") and eqn.invars[0] is eqn.invars[1]
+    if is_square or name in ("abs", "square", "integer_pow"):
         own |= Trait.VANISHES
     pole = 0 if name == "integer_pow" and eqn.params["y"] < 0 else _POLES.get(name)
     if pole is not None and Trait.VANISHES in operands[pole]:

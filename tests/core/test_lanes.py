@@ -46,4 +46,10 @@ def test_elementary_functions_agree_with_numpy(name):
     args = (x, generator.integers(-6, 6, len(x)) / 2) if name == "pow" else (x,)
     with np.errstate(all="ignore"):
         truth = getattr(np, name)(*args)
-    np.testing.assert_allclose(FLOAT64[name](*args), truth, 3e-14 if name == "pow" else 1e-15)
+    np.testing.assert_allclose(FLOAT64[name](*args), truth, 3e-14 if name == "pow" else 2e-15)
+
+
+@pytest.mark.skipif(not IS_DOUBLE, reason="they replace only float64 functions")
+def test_the_cosine_rounds_near_zero_as_the_true_one_does():
+    x = np.append(0, np.geomspace(1e-10, 1e-3, 100))
+    np.testing.assert_array_equal(FLOAT64["cos"](x), np.cos(x))

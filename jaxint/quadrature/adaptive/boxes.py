@@ -39,7 +39,7 @@ class _State(NamedTuple):
 
 def solve_boxes(problem: Problem) -> Outcome:
     """Integrate over a box, whose sides may be in either order."""
-    return pooled(_solve, problem, problem.outcome, problem.call.is_nested and problem.may_jump)
+    return pooled(_solve, problem, problem.outcome, problem.call.is_nested and problem.f.has_edges)
 
 
 @compiled()
@@ -150,7 +150,13 @@ def _step(
     def read(orders: _Orders, low: jax.Array, high: jax.Array, scale: jax.Array) -> Any:
         low = jnp.where(jnp.isinf(low) & jnp.isinf(high), 0, low)
         return read_box(
-            orders.problem.f, footprint, low, high, scale, orders.problem.tolerance.rtol
+            orders.problem.f,
+            footprint,
+            problem.f.has_edges,
+            low,
+            high,
+            scale,
+            orders.problem.tolerance.rtol,
         )
 
     def read_all() -> Any:
@@ -175,6 +181,9 @@ def _step(
     size = aim.size(tolerance, lookup(largest, lane))
     own = jnp.where(aim.known > 0, 0, 0.4 * tolerance.rtol * worth)
     allowed = jnp.maximum(jnp.maximum(aim.share * size, own), ULPS / 4 * tolerance.grain * mass)
+    # Splitting does not help where the error is that of rounding the nodes.
+    shake = jnp.sum(jnp.where(jnp.isinf(high - low), 0, jnp.abs(low) / (high - low)), 0)
+    allowed = jnp.maximum(allowed, jnp.minimum(info.eps * shake, 1e-3)[None] * mass)
     is_met = jnp.all(jnp.where(holes > 0, mass, error) <= allowed, 0)
 
     excess = jnp.where(error > allowed, 1 / jnp.maximum(allowed, 1e-6 * error), 0)

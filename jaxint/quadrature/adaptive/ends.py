@@ -47,7 +47,7 @@ def _ends(lanes: Lanes) -> End:
     first = Depths.of(dtype).first
     back = first // 6 + 2
     rungs = np.append(
-        np.arange(-back, RUNGS - back - _PROBES), (first + 18) * np.array([1.25, 2, 3])
+        np.arange(-back, RUNGS - back - _PROBES), (first + 18) * np.array([1.25, 2, 4])
     )
     inward, outward = (np.exp2(sign * rungs).astype(dtype)[:, None] for sign in (-1, 1))
 
@@ -108,19 +108,28 @@ def _component(rungs: np.ndarray, masses: jax.Array, blur: jax.Array, is_far: ja
     levels_off = (bend[3:] > 2 * jnp.abs(bend[:-3]) + 1.5 * noise[5:]) & (index[5:] < count)
     unsure = jnp.max(jnp.where(levels_off, (sizes[5:] * jnp.minimum(bend[3:], 1)), 0))
     error += jnp.where(ratio > 0.52, unsure, 0) * (count < length)
+    # If the masses fall ever more slowly, as for 1 / (x log(x)**2), they are no geometric sum.
+    earlier = (sizes[length // 2] / sizes[length // 2 - 8]) ** (1 / 8)
+    slowing = (1 / (1 - jnp.minimum(ratio, STILL)) - 1 / (1 - earlier)) / (length // 2 - 1)
+    rest = sizes[-1] / (1 - jnp.minimum(ratio, STILL))
+    doubt = 4 * jnp.minimum(slowing, 1) ** 2 * rest
+    error += jnp.where((count == length) & (earlier < ratio) & (doubt > 0), doubt, 0)
     is_short = count <= 2 * back + 2
     error = jnp.where(is_short | ~jnp.isfinite(value), jnp.inf, error)
 
     foreseen = sizes[-1] * ratio ** (rungs[-_PROBES:] - rungs[length - 1]).astype(info.dtype)
     is_odd = (jnp.abs(probes) > 4 * foreseen) | (jnp.abs(probes) < foreseen / 4)
-    beyond = sizes[-1] / (1 - jnp.minimum(ratio, STILL)) + jnp.abs(probes)
+    beyond = rest + jnp.abs(probes)
     is_spent = count < length
     surprise = jnp.max(jnp.where(is_odd & jnp.isfinite(probes) & ~is_spent, beyond, 0))
+    # A jump up among the last rungs is no growth: the masses go on halving after it.
+    is_last = (index[1:] >= count - 3) & (index[1:] < count)
+    grows = (ratio >= STILL) & ~is_short & ~jnp.any(is_last & (sizes[1:] <= 0.6 * sizes[:-1]))
     return End(
         jnp.where(is_short, 0, value),
         error,
         surprise,
-        (ratio >= STILL) & ~is_short,
+        grows,
         is_spent & (is_far | ~is_short),
     )
 

@@ -14,7 +14,7 @@ from jaxint.core.arrays import PyTree
 from jaxint.core.closure import Closure
 from jaxint.core.derivatives import restrict
 from jaxint.core.lanes import Lanes
-from jaxint.core.structure import Trait, traits, uses
+from jaxint.core.structure import Trait, own_traits, traits, uses
 from jaxint.core.vectorize import over_last_axes
 from jaxint.quadrature.adaptive.landmarks import Landmarks, find_landmarks
 from jaxint.quadrature.adaptive.switches import Switches, find_switches
@@ -81,6 +81,11 @@ class Integrand:
         return self.f.primal_size
 
     @property
+    def has_edges(self) -> bool:
+        """Whether it has an operation that can kink or jump."""
+        return self.f.has_edges
+
+    @property
     def is_compound(self) -> bool:
         """Whether it holds an adaptive integral."""
         return self.f.is_compound
@@ -121,6 +126,11 @@ class Flat(Integrand):
         return self.size
 
     @property
+    def has_edges(self) -> bool:
+        edges = Trait.KINKS | Trait.JUMPS
+        return any(own_traits(eqn) & edges for eqn in self.f.program.jaxpr.eqns)
+
+    @property
     def is_compound(self) -> bool:
         return uses(self.f.program.jaxpr, "jaxint_pooled")
 
@@ -134,10 +144,7 @@ class Flat(Integrand):
         return find_switches(self.f, x)
 
     def traits(self, x: Any, point: Trait, moving: Sequence[bool]) -> Trait:
-        inputs = [
-            (Trait.VARIES if point == Trait.VARIES else Trait.MOVES) if moves else Trait.NONE
-            for moves in moving
-        ]
+        inputs = [Trait.MOVES if moves else Trait.NONE for moves in moving]
         return traits(Flat.__call__, (self, x), [*inputs, point])[0]
 
 

@@ -26,7 +26,7 @@ from jaxint.quadrature.adaptive.rounds import refine
 
 def solve_line(problem: Problem) -> Outcome:
     """Integrate between two limits, in either order."""
-    return pooled(_solve, problem, problem.outcome, problem.call.is_nested and problem.may_jump)
+    return pooled(_solve, problem, problem.outcome, problem.call.is_nested and problem.f.has_edges)
 
 
 def _solve(problems: Lanes) -> Outcome:

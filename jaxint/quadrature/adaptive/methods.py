@@ -7,10 +7,11 @@ from typing import Any
 from jax.extend.core import Literal
 
 from jaxint.core.closure import Closure, Program
-from jaxint.core.structure import uses
+from jaxint.core.structure import Trait, own_traits, uses
 from jaxint.quadrature.adaptive.boxes import solve_boxes
 from jaxint.quadrature.adaptive.cumulative import solve_cumulative
 from jaxint.quadrature.adaptive.faces import box_boundary
+from jaxint.quadrature.adaptive.integrands import Flat
 from jaxint.quadrature.adaptive.iterated import solve_iterated
 from jaxint.quadrature.adaptive.leibniz import line_boundary
 from jaxint.quadrature.adaptive.line import solve_line
@@ -22,9 +23,7 @@ CUMULATIVE = replace(LINE, solve=solve_cumulative, has_many_limits=True)
 ITERATED = Method("iterated adaptive Gauss", partial(solve_iterated, LINE), None, climb_box)
 BOXES = Method("adaptive Gauss products", solve_boxes, box_boundary, climb_box)
 
-_EDGES = frozenset(
-    "lt le gt ge abs max min clamp sign floor ceil round rem reduce_max reduce_min sort".split()  # noqa: SIM905
-)
+_EDGES = Trait.KINKS | Trait.JUMPS
 _ROOTS = "sqrt", "rsqrt", "cbrt", "pow", "log", "log1p"
 _MIXERS = "reduce_sum", "reduce_prod", "dot_general", "cumsum", "reduce_max", "reduce_min", "sort"
 _JOINERS = "concatenate", "stack"
@@ -37,7 +36,7 @@ def box_method(dimension: int, f: Closure) -> Method:
     singular face holds within its last floats.
     """
     if dimension == 2:
-        is_rough = any(uses(f.program.jaxpr, name) for name in (*_EDGES, *_ROOTS))
+        is_rough = Flat(f).has_edges or any(uses(f.program.jaxpr, name) for name in _ROOTS)
         return ITERATED if is_rough else BOXES
     return (
         ITERATED if dimension == 1 or (dimension == 3 and _has_slanted_edge(f.program)) else BOXES
@@ -62,7 +61,7 @@ def _has_slanted_edge(program: Program) -> bool:
             results = [2 if varying and mixes else max(operands, default=0)] * len(eqn.outvars)
             if name == "jit":
                 results = run(eqn.params["jaxpr"].jaxpr, operands)
-            found.append(name in _EDGES and results[0] == 2)
+            found.append(name != "jit" and results[0] == 2 and own_traits(eqn) & _EDGES)
             known.update(zip(eqn.outvars, results, strict=True))
         return [read(var) for var in jaxpr.outvars]
 

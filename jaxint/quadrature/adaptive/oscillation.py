@@ -21,11 +21,13 @@ from jaxint.quadrature.adaptive.pieces import breakpoints
 from jaxint.quadrature.adaptive.problem import Outcome, Problem, statuses
 from jaxint.quadrature.adaptive.rounds import refine
 
-_SOURCES = "sin cos tan rem floor ceil round complex while scan pure_callback jaxint_pooled"
+_WAVES = "sin cos tan complex real imag"
+_OTHER_SOURCES = "rem floor ceil round while scan pure_callback jaxint_pooled"
 _KEPT = 10
-_DIRECT = 2**15  # evaluations for a first try with no fading
+_DIRECT = 2**15  # evaluations for a first try with no fading, if waves are likely
 # Evaluations that show enough waves to extrapolate from. Far out, float32 blurs their phase.
 _ENOUGH = {np.dtype(np.float64): 3000, np.dtype(np.float32): 800}
+_CROWDED = 700
 _SMOOTHNESS = 7
 
 
@@ -46,33 +48,40 @@ class Faded(Integrand):
 
 
 class _State(NamedTuple):
-    reach: jax.Array  # zero for the try with no fading
+    tries: jax.Array  # so far; the first has no fading
+    reach: jax.Array
+    seen: jax.Array  # the integral of |f|, as far as the first try got
     values: jax.Array  # the latest, and so on
     shapes: jax.Array  # integrals of |f| and counts of its zeros
     best: Outcome
     goes_on: jax.Array
 
 
+def _has_any(problem: Problem, names: str) -> bool:
+    jaxpr = jax.make_jaxpr(lambda x: problem.f(x))(problem.point).jaxpr
+    return any(uses(jaxpr, name) for name in names.split())
+
+
 def may_oscillate(problem: Problem) -> bool:
     """Say whether the range may be infinite, and f has an operation that can make waves."""
-    if problem.call.is_bounded:
-        return False
-    jaxpr = jax.make_jaxpr(lambda x: problem.f(x))(problem.outcome.place).jaxpr
-    is_complex = uses(jaxpr, "imag") or uses(jaxpr, "real")
-    return is_complex or any(uses(jaxpr, name) for name in _SOURCES.split())
+    return not problem.call.is_bounded and _has_any(problem, f"{_WAVES} {_OTHER_SOURCES}")
 
 
 def refine_waves(problem: Problem, is_wanted: jax.Array) -> Outcome:
     """Try the plain method, and fade the tails out if it fails in one."""
     tolerance, dtype = problem.tolerance, problem.outcome.value.dtype
-    limits, zero = jnp.stack([problem.low, problem.high]), np.zeros((), dtype)
+    limits = jnp.stack([problem.low, problem.high])
     points = breakpoints(problem.f, problem.points)[0]
     points = jnp.where((points > limits[0]) & (points < limits[1]), points, np.nan)
     points = jnp.concatenate([points, jnp.where(jnp.isinf(limits), np.nan, limits)])
     core, outward = jnp.stack([jnp.nanmin(points), jnp.nanmax(points)]), np.array([-1, 1], dtype)
+    unit = jnp.maximum(1, 2**-10 * jnp.abs(core).max())
+    first_budget = jnp.minimum(
+        tolerance.evals / 2, _DIRECT if _has_any(problem, _WAVES) else np.inf
+    )
 
     def attempt(state: _State) -> _State:
-        is_direct, left = state.reach == 0, tolerance.evals - state.best.evals
+        is_direct, left = state.tries == 0, tolerance.evals - state.best.evals
         fades = jnp.isinf(limits) & ~is_direct
         starts = jnp.where(fades, core + outward * state.reach, outward * jnp.inf)
         low, high = jnp.where(fades, starts + outward * state.reach, limits)
@@ -80,8 +89,10 @@ def refine_waves(problem: Problem, is_wanted: jax.Array) -> Outcome:
         is_probe = is_direct & jnp.isinf(limits).any()
         own = tolerance._replace(
             rtol=jnp.where(is_direct, tolerance.rtol, tolerance.rtol / 2),
-            atol=jnp.where(is_direct, tolerance.atol, tolerance.atol / 2),
-            evals=jnp.where(is_probe, jnp.minimum(left / 4, _DIRECT), left),
+            atol=jnp.where(
+                is_direct, tolerance.atol, jnp.maximum(tolerance.atol / 2, np.finfo(dtype).tiny)
+            ),
+            evals=jnp.where(is_probe, first_budget, left),
         )
         call = replace(problem.call, counts_waves=True)
         outcome, shape = refine(Problem(f, low, high, problem.points, own, call), state.goes_on)
@@ -91,25 +102,28 @@ def refine_waves(problem: Problem, is_wanted: jax.Array) -> Outcome:
         )
         is_missed = outcome.status.max() == Status.TOLERANCE_NOT_MET
         is_stopped = outcome.status.max() > Status.TOLERANCE_NOT_MET
-        is_stopped &= is_direct | (outcome.status.max() != Status.ALL_ZERO)
-        settled = _settle(problem, outcome, values, shapes)
+        settled = _settle(problem, outcome, values, shapes, state.seen)
         best = jax.tree.map(lambda x, y: jnp.where(is_direct | is_stopped, x, y), outcome, settled)
         best = best._replace(evals=state.best.evals + outcome.evals)
         has_room = (best.evals + 2 * outcome.evals < tolerance.evals) & (state.reach < 2.0**60)
         retries = is_probe & (is_missed | (outcome.status.max() == Status.DIVERGENT))
         goes_on = jnp.where(is_direct, retries, (best.status.max() > 0) & has_room & ~is_stopped)
-        reach = jnp.where(is_direct, 2**-12 * jnp.maximum(1, jnp.abs(core).max()), 2 * state.reach)
-        return _State(reach, jnp.where(is_direct, np.nan, values), shapes, best, goes_on)
+        # Waves so short that a unit holds enough of them call for a smaller start.
+        is_crowded = (state.tries == 1) & (outcome.evals > _CROWDED) & (shape[0].max() > 0)
+        reach = jnp.where(is_direct, unit, state.reach * jnp.where(is_crowded, 2**-10, 2))
+        values = jnp.where(is_direct | is_crowded, np.nan, values)
+        seen = jnp.where(is_direct, shape[0], state.seen)
+        return _State(state.tries + 1, reach, seen, values, shapes, best, goes_on)
 
-    best = problem.unsolved(np.False_)
-    history = jnp.zeros((_KEPT + 1, problem.f.size), dtype)
-    state = _State(
-        jnp.asarray(zero), history, jnp.zeros((3, 2, problem.f.size), dtype), best, is_wanted
-    )
+    best, size = problem.unsolved(np.False_), problem.f.size
+    history = jnp.zeros((_KEPT + 1, size), dtype), jnp.zeros((3, 2, size), dtype)
+    state = _State._make([np.int32(0), unit, best.value, *history, best, is_wanted])
     return lax.while_loop(lambda state: state.goes_on, attempt, state).best
 
 
-def _settle(problem: Problem, latest: Outcome, values: jax.Array, shapes: jax.Array) -> Outcome:
+def _settle(
+    problem: Problem, latest: Outcome, values: jax.Array, shapes: jax.Array, seen: jax.Array
+) -> Outcome:
     """Extrapolate the values to an infinite reach."""
     masses, ((before, waves_before), (gain, waves)) = shapes[:, 0], jnp.diff(shapes, axis=0)
     steps = jnp.diff(values, axis=0)
@@ -125,9 +139,12 @@ def _settle(problem: Problem, latest: Outcome, values: jax.Array, shapes: jax.Ar
     # Fading also sums waves that never shrink. Their areas must, by height or else by length.
     shortening = jnp.where(waves_before > 30, jnp.maximum(waves / waves_before - 0.1, 2), 2)
     shrinks = (gain <= allowed) | (gain < 0.95 * shortening * before)
-    has_waves = (latest.evals >= _ENOUGH[gain.dtype]) | (gain <= allowed) & (masses[0] > 0)
+    # A tail that seems to have died may only not have begun.
+    is_far_enough = jnp.where(
+        gain > allowed, latest.evals >= _ENOUGH[gain.dtype], seen <= 2 * masses[-1]
+    )
     grows = ~shrinks | ((far.ratio >= 0.999) & (still > allowed) & (gain > allowed))
-    is_met = ~problem.f.watched | (has_waves & (error <= allowed))
+    is_met = ~problem.f.watched | (is_far_enough & (error <= allowed))
     status = statuses(is_met, (grows & problem.f.watched, Status.DIVERGENT))
     place = jnp.where(jnp.isinf(problem.high), problem.high, problem.low)
     return latest._replace(value=value, error=error, status=status, place=place)

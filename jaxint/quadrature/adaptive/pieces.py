@@ -89,8 +89,11 @@ def with_cuts(halves: Halves, depth: jax.Array) -> Halves:
     size, room = _exponent(anchor), _exponent(length)
     wanted, floor = jnp.minimum(room, 0) - first - step * depth, size - first
     floor = jnp.where(anchor == 0, info.minexp + first, floor)
-    near = jnp.minimum(jnp.maximum(wanted, floor), room - first // 6 - 4)
-    is_spent = ((depth > 0) & (wanted + step <= floor)) | (near < floor - first // 2)
+    # At the floor, a cut can move once more, by a little. Then it is given up.
+    beyond = jnp.clip((floor - wanted) // step, 0, depth)
+    near = jnp.maximum(wanted, floor - beyond * (first // 3))
+    near = jnp.minimum(near, room - first // 6 - 4)
+    is_spent = (beyond > 1) | (near < floor - first // 2)
     far = jnp.minimum(jnp.maximum(size, 0) + max(first, 22) + step * depth, info.maxexp - first)
     cut = jnp.where(is_far, _power(far, info), jnp.where(is_spent, 0, _power(near, info)))
     return halves._replace(cut=cut)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxint.core.arrays import working_dtype
 from jaxint.core.lanes import Lanes
 from jaxint.core.status import Status
-from jaxint.core.structure import Trait, footprint_of
+from jaxint.core.structure import footprint_of
 from jaxint.quadrature.adaptive.integrands import STATIC, Integrand
 
 ULPS = 16  # of the integral of |f|: no tolerance is tighter
@@ -113,12 +113,6 @@ class Problem:
         """Return the outcome for an empty region, or for limits that make no sense."""
         blank = Outcome(*(jnp.zeros(x.shape, x.dtype) for x in self.outcome))
         return blank._replace(status=blank.status + is_invalid * np.int32(Status.INVALID_PARAMETER))
-
-    @property
-    def may_jump(self) -> bool:
-        """Whether the integrand may jump, in the point or in any parameter."""
-        moving = [True] * len(jax.tree.leaves(self.f))
-        return Trait.JUMPS in self.f.traits(self.point, Trait.VARIES, moving)
 
     @property
     def needs_mass(self) -> Any:

@@ -79,7 +79,7 @@ def _sweep(lanes: Lanes) -> Tally:
         jnp.full((lanes.count * count, 5 + size), -jnp.inf, dtype),
         jnp.zeros((lanes.count, 3), dtype),
     )
-    step = partial(_step, lanes, not problem.may_jump)
+    step = partial(_step, lanes, not problem.f.has_edges)
     problems = lanes.select(lambda o: o.problem)
     state = work(problems, halves, step, lambda state: state.sums.rounded[:, -1], state)
 
@@ -146,6 +146,11 @@ def _step(
         is_far = is_done & jnp.isinf(block.length) & (low > LONG) & (high - low < 1e-4 * high)
         is_cliff = (values[:, -1] == 0) & (jnp.abs(values[:, 0]) * narrowness[None] > size)
         is_void |= is_far[None] & is_cliff
+        # One near zero is a cancellation, as in 1 - cos(x), and what lay beneath it is lost.
+        is_near = (narrowness * (high - low) < 1 / 64) & (high - low < 1e-2 * high)
+        first, last = jnp.abs(values[:, 0]), jnp.abs(values[:, -1])
+        lost = jnp.where(is_near[None] & ((first == 0) | (last == 0)), first + last, 0)
+        error, is_noise = error + lost * narrowness[None], is_noise & (lost == 0)
     noise = jnp.where(is_noise & is_done[None], error, 0)
     parts = [value, jnp.where(is_noise, 0, error), noise, mass, is_void.astype(info.dtype)]
     if problem.call.minds_jumps:

@@ -65,6 +65,8 @@ def _decided(eqn: JaxprEqn, operands: list[Any], varies: list[bool], results: An
         return [(results[0] if len(name) == 2 else _side(x - y), x - y) for x, y in pairs]
     if name in _BY_SIGN and varies[_BY_SIGN[name]]:
         return [(_side(operands[_BY_SIGN[name]]), operands[_BY_SIGN[name]])]
+    if name in ("mul", "dot_general") and eqn.invars[0] is eqn.invars[1]:
+        return [(_side(first), first)]
     if name == "rem":
         return [(jnp.round((first - results[0]) / operands[1]), first / operands[1])]
     if name in _STAIRS and (name != "convert_element_type" or results[0].dtype.kind in "iu"):

@@ -50,7 +50,7 @@ def _rules(count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return (x + 1) / 2, weights / 2, tests
 
 
-def _axes(low: Any, high: Any, scale: Any, rtol: Any) -> tuple[jax.Array, jax.Array]:
+def _axes(low: Any, high: Any, scale: Any, rtol: Any, ulps: int) -> tuple[jax.Array, jax.Array]:
     """Return coordinates and the map's slopes, by axis, rule and node.
 
     A side that reaches infinity is mapped by ``scale * u / (1 - u)``.
@@ -65,7 +65,7 @@ def _axes(low: Any, high: Any, scale: Any, rtol: Any) -> tuple[jax.Array, jax.Ar
     is_tail, falls = jnp.isinf(low) | jnp.isinf(high), jnp.isinf(low)
     start, length = jnp.where(falls, high, low), jnp.where(is_tail, scale, high - low)
     # A face is seen from just inside, which is the side that a jump on it belongs to.
-    nudge = jnp.maximum(rtol / 8, 8 * eps * (jnp.abs(start) / length + 1))
+    nudge = jnp.maximum(rtol / 8, ulps * eps * (jnp.abs(start) / length + 1))
     u = u.astype(dtype) + inward * jnp.minimum(nudge, 0.005)
     is_beyond = is_tail & (inward < 0)
     stretch = jnp.where(is_tail & ~is_beyond, 1 / (1 - u), 1)
@@ -83,14 +83,20 @@ def _product(count: int, axes: int, dtype: Any) -> tuple[np.ndarray, np.ndarray]
 
 
 def read_box(
-    f: Integrand, footprint: int, low: Any, high: Any, scale: jax.Array, rtol: jax.Array
+    f: Integrand,
+    footprint: int,
+    may_jump: bool,
+    low: Any,
+    high: Any,
+    scale: jax.Array,
+    rtol: jax.Array,
 ) -> BoxReading:
     """Apply the rule. The last axes form a block, and the others are walked in rows."""
     dimension, dtype = len(low), low.dtype
     count, room = NODES[dimension], block_budget() // (8 * footprint)
     inner = min(dimension, max(int(math.log(max(min(room, 4096), 1), count)), 2))
     outer = dimension - inner
-    x, slopes = _axes(low, high, scale, rtol)
+    x, slopes = _axes(low, high, scale, rtol, 8 if may_jump else 0)
 
     def spread(first: int, axes: int) -> tuple[jax.Array, jax.Array, np.ndarray]:
         digits, functionals = _product(count, axes, dtype)

@@ -72,9 +72,11 @@ def _explain(status: Status, facts: dict[str, Any]) -> str:
         )
     if status == Status.DIVERGENT:
         hint = " If it is a peak too narrow for floats, make the distance to it the variable."
+        if np.isinf(facts["place"]).any():
+            hint = " If f oscillates and falls off only far out, raise max_evals."
         return (
             f"found that the integral {span} diverges at x = {place}. Check f there, or keep the "
-            f"limits away from it.{'' if np.isinf(facts['place']).any() else hint}"
+            f"limits away from it.{hint}"
         )
     if status == Status.ALL_ZERO:
         return (
@@ -85,6 +87,7 @@ def _explain(status: Status, facts: dict[str, Any]) -> str:
     remedy = "The integral may diverge there, or f may be too noisy: loosen rtol or atol."
     if facts["evals"] > 0.2 * facts["budget"]:
         remedy = "Raise max_evals, loosen rtol or atol, or pass f's singular places in points."
+        remedy += " If f cancels there, as 1 - cos(x) does near 0, rewrite it."
     if facts["place"].dtype == np.float32:
         remedy += " float64 (jax_enable_x64) reaches much further."
     where = "" if np.isnan(facts["place"]).all() else f", and is worst near x = {place}"

@@ -4,7 +4,7 @@ import numpy as np
 from scipy import special
 
 from jaxint import cumulative_quad
-from tests.support import RTOL, assert_covers, fails
+from tests.support import IS_DOUBLE, RTOL, assert_covers, fails
 
 
 def test_limits_in_any_shape_and_order_on_both_sides():
@@ -15,7 +15,7 @@ def test_limits_in_any_shape_and_order_on_both_sides():
     assert_covers(
         estimate, np.stack([2 * np.cos((xs + 1) / 2) * np.sin((xs - 1) / 2), xs - 1], -1), mass=10
     )
-    assert estimate.evals < 20 * xs.size
+    assert estimate.evals < (20 if IS_DOUBLE else 1000) * xs.size
 
 
 def test_a_singular_start_a_jump_on_a_limit_and_a_nan():

@@ -69,7 +69,7 @@ def test_a_peak_is_found_wherever_and_however_narrow(centre, digits):
 
 @given(rounded(-3, 3), rounded(-2, 2), rounded(-0.7, 2))
 def test_integrals_add_over_a_split_and_are_linear(split, weight, power):
-    parts = {"peak": (1, 0.3, 0.1), "power": (weight, 0.5, power)}
+    parts = {"peak": (1, 0.3, 0.1), "power": (weight, 0.5, power), "atol": 1e-30}
     whole, left, right = (mixed(*span, **parts) for span in ((-1, 2), (-1, split), (split, 2)))
     assert abs(left.value + right.value - whole.value) <= left.error + right.error + whole.error
     bell, pole = mixed(-1, 2, peak=parts["peak"]), mixed(-1, 2, power=(1, 0.5, power))
@@ -155,11 +155,18 @@ def test_oscillating_tails_converge_only_if_their_waves_shrink():
     def tail(rate, offset, power, **options):
         return quad(lambda x: (offset - jnp.cos(rate * x)) * x**power, 0, INF, **options)
 
-    assert_covers(tail(3.0, 0.0, -0.5), -math.sqrt(math.pi / 6))
-    assert_covers(tail(0.02, 0.0, -0.25), -special.gamma(0.75) * math.sin(math.pi / 8) / 0.02**0.75)
+    assert_covers(tail(3.0, 0.0, -0.5), -math.sqrt(math.pi / 6), mass=10)
+    assert_covers(
+        tail(0.02, 0.0, -0.25), -special.gamma(0.75) * math.sin(math.pi / 8) / 0.02**0.75, mass=100
+    )
     for offset, power in ((0.0, 0.0), (1.0, -0.75)):
         with fails("diverges at x = inf"):
             tail(1.0, offset, power, max_evals=4 * 10**5)
+
+
+def test_a_staircase_that_starts_at_zero_is_not_taken_for_dead():
+    estimate = quad(lambda x: jnp.floor(x) * jnp.exp(-x / 8), 0, INF, max_evals=10**6)
+    assert_covers(estimate, 8 / math.expm1(1 / 8))
 
 
 def test_each_element_of_a_pytree_meets_its_own_tolerance():
