@@ -167,19 +167,22 @@ def _scipy_cubature(f, dimension, truth, limit):
 
 
 def cubatures():
-    """Genz's families at rtol 1e-6. Where SciPy fails, the speed-up is only a lower bound."""
+    """Genz's families at rtol 1e-6, under jit. Where SciPy fails, the speed-up is a lower bound."""
     rows = []
     with jax.enable_x64():
         for family, dimension in itertools.product(DIFFICULTY, (2, 4, 6)):
             f, truth = genz(family, dimension, 0)
-            mine = partial(jaxint.cubature, f, np.zeros(dimension), 1)
-            assert _is_right(mine().value, truth, 1e-6)
-            elapsed = race({"jaxint": mine}, rounds=3)["jaxint"]
+            plain = partial(jaxint.cubature, f, np.zeros(dimension))
+            assert _is_right(plain(1).value, truth, 1e-6)
+            jitted = jax.jit(lambda high, plain=plain: plain(high).value)
+            times = race({"plain": partial(plain, 1), "jit": partial(jitted, 1.0)}, rounds=3)
+            elapsed = times["jit"]
             has_failed, peer = _scipy_cubature(f, dimension, truth, limit=max(1, 10 * elapsed))
             rows.append(
                 {
                     "case": f"{family}, {dimension}",
-                    "plain call, ms": elapsed * 1e3,
+                    "plain call, ms": times["plain"] * 1e3,
+                    "jit, ms": elapsed * 1e3,
                     "SciPy, ms": peer * 1e3,
                     "SciPy is right": "no" if has_failed else "yes",
                     "speed-up": peer / elapsed,

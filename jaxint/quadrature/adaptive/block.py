@@ -17,6 +17,7 @@ from jaxint.quadrature.adaptive.problem import point_footprint
 
 NODES = 24
 _DEPTH = 96
+_FASTEST = 2.0**-16  # pace
 
 
 class Block(NamedTuple):
@@ -50,7 +51,9 @@ class Block(NamedTuple):
         return jnp.where(jnp.isinf(self.high), 1, jnp.maximum(first, last) / (self.high - self.low))
 
 
-def work(problems: Lanes, halves: Halves, step: Any, spent: Any, state: Any) -> Any:
+def work(
+    problems: Lanes, halves: Halves, step: Any, spent: Any, state: Any, is_sparse: bool = False
+) -> Any:
     """Refine the halves, whose arrays are by lane and half, and return the last state.
 
     ``step(state, block, lane, has_room)`` returns the next state, which panels to split, and at
@@ -69,7 +72,7 @@ def work(problems: Lanes, halves: Halves, step: Any, spent: Any, state: Any) -> 
         half, low, high, pace = parents
         about = pool.lookup(table, half.astype(np.int32))
         used = jnp.where(is_real, pool.lookup(spent(state), lane_of(half)), jnp.inf)
-        middle, pace = split_point(low, high, pace, about[3]), jnp.maximum(pace * pace, 2.0**-16)
+        middle, pace = split_point(low, high, pace, about[3]), jnp.maximum(pace * pace, _FASTEST)
         same = jnp.concatenate([half[None], pace[None], about, used[None]])
         return jnp.tile(same, 2), jnp.stack([low, middle, middle, high])
 
@@ -79,7 +82,7 @@ def work(problems: Lanes, halves: Halves, step: Any, spent: Any, state: Any) -> 
         state, splits, pace = step(state, block, lane_of(block.half), has_room)
         return state, splits, jnp.stack([*block[:3], pace])
 
-    return pool.drain(fetch, advance, state, *seeds(halves, per_lane), width, _DEPTH)
+    return pool.drain(fetch, advance, state, *seeds(halves, per_lane, is_sparse), width, _DEPTH)
 
 
 class Look(NamedTuple):
@@ -94,12 +97,18 @@ class Look(NamedTuple):
     pace: jax.Array  # for its own split
 
 
-def look(integrands: Lanes, lane: jax.Array, block: Block, nudge: Any) -> Look:
-    """Evaluate the block. A witness at an anchor stands at least ``nudge`` inside."""
+def look(
+    integrands: Lanes, lane: jax.Array, block: Block, nudge: Any, crowds: bool = False
+) -> Look:
+    """Evaluate the block. A witness at an anchor stands at least ``nudge`` inside.
+
+    If ``crowds``, an end at zero that has resisted gets nodes down to 1e-40 of its width (1e-20 in float32).
+    """
     f, info = integrands.first, np.finfo(block.low.dtype)
     rule, watched = gauss_rule(NODES, info.dtype), f.watched[:, None]
     nudge = jnp.minimum(jnp.maximum(4 * info.eps * jnp.abs(block.anchor), nudge), block.high / 4)
-    distance, slope = place_nodes(rule.nodes, block.low, block.high, nudge)
+    is_crowded = (block.low == 0) & (block.anchor == 0) & (block.pace <= _FASTEST) & crowds
+    distance, slope = place_nodes(rule.nodes, block.low, block.high, nudge, is_crowded)
     heights = evaluate(integrands, lane, block.anchor[None] + block.sign[None] * distance)
     parts = [pool.stored(part * slope[None]) for part in heights]
     values, reading = jnp.concatenate(parts), joined(list(map(read, parts)))

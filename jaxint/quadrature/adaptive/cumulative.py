@@ -33,9 +33,15 @@ def _gaps(low: jax.Array, highs: jax.Array) -> tuple[jax.Array, jax.Array, jax.A
     """Return the gaps in order, each directed away from ``low``, and the gap of each limit."""
     index = jnp.arange(len(highs), dtype=np.int32)
 
+    def flip(bits: jax.Array) -> jax.Array:
+        return jnp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
+
     def sort() -> tuple[jax.Array, jax.Array]:
-        stops, order = lax.sort_key_val(highs, index)
-        return stops, index.at[order].set(index)
+        """XLA sorts bare integers ten times as fast as floats, or as pairs."""
+        keys = flip(lax.bitcast_convert_type(highs, f"int{8 * highs.dtype.itemsize}"))
+        ordered = lax.sort(keys, is_stable=False)
+        ranks = jnp.searchsorted(ordered, keys).astype(np.int32)
+        return lax.bitcast_convert_type(flip(ordered), highs.dtype), ranks
 
     is_unsorted = ~jnp.all(highs[1:] >= highs[:-1])
     stops, ranks = lax.cond(any_lane(is_unsorted), sort, lambda: (highs, index))

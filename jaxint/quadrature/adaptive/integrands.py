@@ -81,6 +81,11 @@ class Integrand:
         return self.f.primal_size
 
     @property
+    def is_brief(self) -> bool:
+        """Whether it is a few operations on scalars."""
+        return self.f.is_brief
+
+    @property
     def has_edges(self) -> bool:
         """Whether it has an operation that can kink or jump."""
         return self.f.has_edges
@@ -124,6 +129,13 @@ class Flat(Integrand):
     @property
     def primal_size(self) -> int:
         return self.size
+
+    @property
+    def is_brief(self) -> bool:
+        code = self.f.program.jaxpr
+        is_scalar = all(not var.aval.shape for eqn in code.eqns for var in eqn.outvars)
+        has_loop = any(uses(code, name) for name in ("scan", "while", "jaxint_pooled"))
+        return is_scalar and len(code.eqns) < 64 and not has_loop
 
     @property
     def has_edges(self) -> bool:

@@ -73,6 +73,10 @@ class Marginal(Section):
         return np.append(self.f.watched, np.zeros(2 * self.f.size + 1, bool))
 
     @property
+    def is_brief(self) -> bool:
+        return False
+
+    @property
     def is_compound(self) -> bool:
         return True
 
@@ -94,7 +98,7 @@ class Marginal(Section):
         outline = self.f.landmarks(
             jnp.where(is_later, centre, self.at(origin)), self.along * direction
         )
-        return Landmarks(sure.smooth, jnp.concatenate([sure.sharp, outline.sharp]), False)
+        return Landmarks(sure.smooth, jnp.concatenate([sure.sharp, outline.sharp]), False, False)
 
 
 def inner_point(low: jax.Array, high: jax.Array) -> jax.Array:

@@ -55,6 +55,7 @@ class Landmarks:
     is_complete: bool = field(
         metadata={"static": True}
     )  # there are sharp ones, and every switch of f could be read
+    is_legible: bool = field(metadata={"static": True})  # so could all that can make a peak
 
 
 class _Form(NamedTuple):
@@ -73,7 +74,7 @@ def find_landmarks(f: Callable[[Any], Any], origin: Any, direction: Any) -> Land
     interpret(f, origin, _Form([origin, direction], lambda s: [s]), reader.apply)
     empty = np.zeros(0, origin.dtype)
     smooth, sharp = (jnp.concatenate([empty, *found]) for found in reader.found)
-    return Landmarks(smooth, sharp, len(sharp) > 0 and not reader.has_missed)
+    return Landmarks(smooth, sharp, len(sharp) > 0 and not reader.has_missed, reader.is_legible)
 
 
 class _Reader:
@@ -82,7 +83,7 @@ class _Reader:
     def __init__(self) -> None:
         self.found: tuple[list[jax.Array], list[jax.Array]] = [], []
         self.seen: list[tuple[_Form, bool]] = []
-        self.has_missed = False
+        self.has_missed, self.is_legible = False, True
 
     def apply(self, eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         forms = [x for x in operands if isinstance(x, _Form)]
@@ -97,6 +98,9 @@ class _Reader:
 
     def look(self, eqn: JaxprEqn, operands: list[Any], is_known: bool) -> None:
         name = eqn.primitive.name
+        is_plain = name in _LINEAR | _LINEAR_IN_FIRST | {"mul"}
+        is_plain |= name == "div" and operands[1] is not None
+        self.is_legible &= is_plain or (is_known and name in _SHARP | _SINGULAR | _PEAKED)
         if name in _COMPARISONS | _SHARP:
             self.has_missed |= not is_known
         else:
@@ -130,7 +134,7 @@ class _Reader:
                 if step.size + sum(x.size for kind in self.found for x in kind) <= MOST:
                     self.found[is_sharp].append(step.ravel())
                 else:
-                    self.has_missed = True
+                    self.has_missed, self.is_legible = True, False
 
 
 def _terms(value: Any, count: int) -> list[Any]:

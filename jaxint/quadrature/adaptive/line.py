@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxint.core.arrays import is_traced
+from jaxint.core.arrays import is_traced, total_size
 from jaxint.core.batching import block_budget
 from jaxint.core.compiling import Effort, compiled
 from jaxint.core.lanes import Lanes, escalate, pooled
@@ -48,8 +48,12 @@ def _untried(problems: Lanes) -> tuple[Outcome, jax.Array]:
 
 
 def effort(problems: Lanes, *_: Any) -> Effort:
-    """Return the optimisation that this many lanes repay."""
-    return Effort.FULL if problems.count > 256 else Effort.SOME
+    """Return the optimisation that this much work repays."""
+    first = problems.structure.unflatten(problems.leaves)
+    if problems.count > 256:
+        return Effort.FULL
+    is_small = total_size(problems) < 64 and first.f.is_brief
+    return Effort.LITTLE if is_small else Effort.SOME
 
 
 @compiled(effort=effort)

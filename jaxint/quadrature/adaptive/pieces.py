@@ -118,15 +118,15 @@ def _power(exponent: jax.Array, info: Any) -> jax.Array:
     return lax.bitcast_convert_type(biased << info.nmant, info.dtype)
 
 
-def seeds(halves: Halves, per_lane: int) -> tuple[jax.Array, jax.Array]:
+def seeds(halves: Halves, per_lane: int, is_sparse: bool) -> tuple[jax.Array, jax.Array]:
     """Return rows (half, low, high, pace) of the first panels to split, and which are wanted.
 
-    Their parts are at least eight for a finite range, and eight for each half line.
+    Their parts are at least eight for a finite range, or four if ``is_sparse``, and eight for each half line.
     """
     dtype, length, is_far = halves.length.dtype, halves.length[:, None], halves.is_far[:, None]
     total = jnp.repeat(halves.length.reshape(-1, per_lane).sum(1), per_lane)[:, None]
     step, is_line = np.arange(2, dtype=dtype)[None], jnp.isinf(length)
-    is_double = is_line | (length > 0.26 * total)
+    is_double = is_line | ((length > 0.26 * total) & (not is_sparse))
 
     def edge(offset: int) -> jax.Array:
         near, far = _HALF_LINE[offset : offset + 4].astype(dtype).reshape(2, 1, 2)
@@ -139,7 +139,9 @@ def seeds(halves: Halves, per_lane: int) -> tuple[jax.Array, jax.Array]:
     return fields.reshape(-1, 4), ((length > 0) & (is_double | (step == 0))).ravel()
 
 
-def place_nodes(nodes: np.ndarray, low: jax.Array, high: jax.Array, nudge: jax.Array) -> Any:
+def place_nodes(
+    nodes: np.ndarray, low: jax.Array, high: jax.Array, nudge: jax.Array, is_crowded: jax.Array
+) -> Any:
     """Return the nodes' distances and the map's slope there, by node and panel.
 
     An edge at an anchor moves ``nudge`` inside, and one at infinity has the slope NaN.
@@ -157,6 +159,11 @@ def place_nodes(nodes: np.ndarray, low: jax.Array, high: jax.Array, nudge: jax.A
         is_log, low * jnp.where(is_tail, u * stretch, gain), (high - low) * u
     )
     slope = jnp.where(is_log, low * jnp.where(is_tail, steepening, growth), high - low)
+    # A high power of u makes a singularity at zero smooth. Its edge then has nothing to tell.
+    power = 16 if u.dtype == np.float64 else 8
+    distance = jnp.where(is_crowded[None], high * u**power, distance)
+    crowded = np.where(u > 0, power * u ** (power - 1), np.nan).astype(u.dtype)
+    slope = jnp.where(is_crowded[None], high * crowded, slope)
     return jnp.where(distance == 0, nudge[None], distance), slope
 
 

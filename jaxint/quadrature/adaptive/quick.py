@@ -53,7 +53,7 @@ def _sweep(lanes: Lanes) -> Any:
 
     def step(state: _State, block: Block, lane: jax.Array, has_room: jax.Array) -> Any:
         tolerance, (nudge,), known = pool.by_region(settings, lane)
-        seen = look(integrands, lane, block, nudge)
+        seen = look(integrands, lane, block, nudge, crowds=True)
         value, error, mass, _ = seen.reading
         is_resolved = block.is_real[None] & (error < 0.1 * jnp.abs(value))
         largest = pool.raised(state.largest, lane, jnp.where(is_resolved, jnp.abs(value), 0))
@@ -82,5 +82,7 @@ def _sweep(lanes: Lanes) -> Any:
         lambda x: x, jnp.arange(lanes.count, dtype=np.int32)
     )
     state = _State(*(jnp.zeros((lanes.count, n), info.dtype) for n in (3 * f.size + 1, f.size)))
-    sums = work(problems, halves, step, spent, state).sums
+    zero = np.zeros((), info.dtype)
+    is_legible = jax.eval_shape(lambda: f.landmarks(zero, zero + 1)).is_legible
+    sums = work(problems, halves, step, spent, state, is_legible).sums
     return lanes.shaped((*jnp.split(sums[:, :-1], 3, 1), sums[:, -1]))

@@ -44,10 +44,6 @@ def gauss(
         >>> import jax.numpy as jnp, jaxint
         >>> print(f"{jaxint.gauss(jnp.cos, jaxint.Normal(0, 1), 10).value:.5f}")
         0.60653
-
-    References:
-        Golub and Welsch (1969), Calculation of Gauss quadrature rules, *Mathematics of
-        Computation* 23.
     """
     dist, n = _checked("gauss", f, dist), count(n, "n")
     for part in parts_of(dist):

@@ -7,9 +7,6 @@ That factor fixes small nodes and tiny weights to their own precision.
 
 Shapes that are Python floats give NumPy rules, in extended precision where there is one. JAX
 scalars give rules in the working precision, which are differentiable.
-
-References:
-    Golub and Welsch (1969), Calculation of Gauss quadrature rules, *Mathematics of Computation* 23.
 """
 
 import functools
