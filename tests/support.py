@@ -14,6 +14,10 @@ EPS = float(np.finfo(jax.dtypes.canonicalize_dtype(float)).eps)
 IS_DOUBLE = EPS < 1e-10
 RTOL = 1e-8 if IS_DOUBLE else 1e-5  # the default of quad
 
+# For what is slow to compile and does not hang on the precision.
+in_double = pytest.mark.skipif(not IS_DOUBLE, reason="run in float64")
+in_single = pytest.mark.skipif(IS_DOUBLE, reason="run in float32")
+
 
 def keys(count):
     return jax.random.split(jax.random.key(1), count)

@@ -102,7 +102,8 @@ def look(
 ) -> Look:
     """Evaluate the block. A witness at an anchor stands at least ``nudge`` inside.
 
-    If ``crowds``, an end at zero that has resisted gets nodes down to 1e-40 of its width (1e-20 in float32).
+    If ``crowds``, an end at zero that has resisted gets nodes down to 1e-40 of its width, or in
+    float32 to 1e-20.
     """
     f, info = integrands.first, np.finfo(block.low.dtype)
     rule, watched = gauss_rule(NODES, info.dtype), f.watched[:, None]

@@ -121,7 +121,8 @@ def _power(exponent: jax.Array, info: Any) -> jax.Array:
 def seeds(halves: Halves, per_lane: int, is_sparse: bool) -> tuple[jax.Array, jax.Array]:
     """Return rows (half, low, high, pace) of the first panels to split, and which are wanted.
 
-    Their parts are at least eight for a finite range, or four if ``is_sparse``, and eight for each half line.
+    Their parts are at least eight for a finite range, or four if ``is_sparse``, and eight for each
+    half line.
     """
     dtype, length, is_far = halves.length.dtype, halves.length[:, None], halves.is_far[:, None]
     total = jnp.repeat(halves.length.reshape(-1, per_lane).sum(1), per_lane)[:, None]

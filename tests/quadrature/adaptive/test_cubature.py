@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxint import cubature
-from tests.support import IS_DOUBLE, assert_covers, fails
+from tests.support import IS_DOUBLE, assert_covers, fails, in_single
 
 RTOL, INF = 1e-6 if IS_DOUBLE else 1e-4, math.inf
 
@@ -59,11 +59,13 @@ def test_derivatives_in_parameters_and_faces():
     assert jax.grad(volume)(1.0) == pytest.approx(2 * (e - 1) * (e + 1), RTOL)
 
 
+@in_single
 def test_a_moving_jump_in_a_box_is_refused():
     with fails("moving jump"):
         jax.grad(lambda t: cubature(lambda x: x[0] < t, [0, 0, 0], 1).value)(0.4)
 
 
+@in_single
 def test_a_curved_edge_in_the_plane():
     disc = cubature(lambda x: (x[0] - 0.2) ** 2 + x[1] ** 2 <= 1, [-2, -2], [2, 2])
     assert_covers(disc, math.pi, rtol=RTOL)

@@ -4,7 +4,7 @@ import numpy as np
 from scipy import special
 
 from jaxint import cumulative_quad
-from tests.support import IS_DOUBLE, RTOL, assert_covers, fails
+from tests.support import IS_DOUBLE, RTOL, assert_covers, fails, in_double, in_single
 
 
 def test_limits_in_any_shape_and_order_on_both_sides():
@@ -18,6 +18,7 @@ def test_limits_in_any_shape_and_order_on_both_sides():
     assert estimate.evals < (20 if IS_DOUBLE else 1000) * xs.size
 
 
+@in_single
 def test_a_singular_start_a_jump_on_a_limit_and_a_nan():
     def integrals(t, xs):
         return cumulative_quad(lambda x: jnp.where(x < t, 1, 2) / jnp.sqrt(x), 0, xs).value
@@ -30,6 +31,7 @@ def test_a_singular_start_a_jump_on_a_limit_and_a_nan():
         jax.jacfwd(integrals, (0, 1))(0.25, xs - 0.2)
 
 
+@in_double
 def test_logs_span_more_than_floats_do():
     xs = np.array([-60.0, 0.0, 4.0])
     estimate = cumulative_quad(lambda x: -x * x / 2, -np.inf, xs, log=True)

@@ -7,7 +7,7 @@ import pytest
 from scipy import special
 
 from jaxint import quad
-from tests.support import RTOL, fails
+from tests.support import RTOL, fails, in_double, in_single
 
 
 def close(truth):
@@ -57,6 +57,7 @@ def test_moving_jumps_under_jit_and_vmap():
     np.testing.assert_allclose(slopes, truths, rtol=100 * RTOL)
 
 
+@in_single
 def test_an_options_gamma_is_the_density_at_its_strike():
     def price(strike):
         return quad(lambda x: jnp.maximum(x - strike, 0) * jnp.exp(-x), 0, jnp.inf).value
@@ -64,6 +65,7 @@ def test_an_options_gamma_is_the_density_at_its_strike():
     assert jax.grad(jax.grad(price))(0.4) == close(math.exp(-0.4))
 
 
+@in_double
 def test_a_jump_that_cannot_be_followed_is_refused():
     def hidden(t, height):
         def f(x):
@@ -76,6 +78,7 @@ def test_a_jump_that_cannot_be_followed_is_refused():
         float(jax.grad(hidden)(0.3, 2.0))
 
 
+@in_double
 def test_many_parameters_take_one_integral_in_either_mode():
     rates = np.linspace(0.5, 2, 300)
 

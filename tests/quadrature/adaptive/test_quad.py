@@ -12,7 +12,16 @@ from scipy import special
 
 import jaxint
 from jaxint import Status, quad
-from tests.support import EPS, IS_DOUBLE, RTOL, assert_covers, compilations, fails
+from tests.support import (
+    EPS,
+    IS_DOUBLE,
+    RTOL,
+    assert_covers,
+    compilations,
+    fails,
+    in_double,
+    in_single,
+)
 
 INF, ROOT_PI = math.inf, math.sqrt(math.pi)
 
@@ -151,6 +160,7 @@ def test_lanes_of_every_difficulty_leave_each_other_alone():
     assert lanes.evals[-4] < 40 < 1000 < lanes.evals.max()
 
 
+@in_double
 def test_oscillating_tails_converge_only_if_their_waves_shrink():
     def tail(rate, offset, power, **options):
         return quad(lambda x: (offset - jnp.cos(rate * x)) * x**power, 0, INF, **options)
@@ -164,6 +174,7 @@ def test_oscillating_tails_converge_only_if_their_waves_shrink():
             tail(1.0, offset, power, max_evals=4 * 10**5)
 
 
+@in_single
 def test_a_staircase_that_starts_at_zero_is_not_taken_for_dead():
     estimate = quad(lambda x: jnp.floor(x) * jnp.exp(-x / 8), 0, INF, max_evals=10**6)
     assert_covers(estimate, 8 / math.expm1(1 / 8))
@@ -192,13 +203,15 @@ def test_logs_never_overflow():
         assert estimate.error < RTOL + 16 * EPS * estimate.value
 
 
+@in_double
 def test_an_inner_integral_may_fail_at_a_point_that_does_not_count():
     def inner(x):
-        return quad(lambda y: x / (x * x + y * y), 0, 1).value
+        return quad(lambda y: 1 / (x + y), 0, 1).value
 
-    assert_covers(quad(inner, 0, 1), math.pi / 4 + math.log(2) / 2)
+    assert_covers(quad(inner, 0, 1), 2 * math.log(2))
 
 
+@in_single
 def test_memory_stays_small_under_vmap():
     def extra(lanes):
         batch = jax.jit(jax.vmap(lambda t: quad(lambda x: x**t, 0, 1, throw=False).value))
