@@ -66,7 +66,7 @@ def _glance(problems: Lanes) -> tuple[Outcome, jax.Array]:
     def chunk(ids: jax.Array) -> tuple[Outcome, jax.Array]:
         low, high, centre, is_plain = problems.map(_survey, ids)
         length = high - low
-        nodes = np.append(rule.nodes, np.nan).astype(rule.nodes.dtype)[:, None]
+        nodes = np.pad(rule.nodes, (0, 1), constant_values=np.nan)[:, None]
         x = jnp.where(
             nodes < 0.5, low[None] + length[None] * nodes, high[None] - length[None] * (1 - nodes)
         )

@@ -43,7 +43,7 @@ def _rules(count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return both rules' nodes on [0, 1], their weights, and the test polynomials there."""
     gauss, gauss_weights = legendre.leggauss(count)
     top = legendre.Legendre.basis(count - 1)
-    lobatto = np.concatenate([[-1], top.deriv().roots(), [1]])
+    lobatto = np.concatenate([[-1], np.sort(top.deriv().roots().real), [1]])
     x = np.stack([gauss, lobatto])
     weights = np.stack([gauss_weights, 2 / (count * (count - 1) * top(lobatto) ** 2)])
     tests = legendre.legvander(x, count - 1)[..., [0, 1, count - 2, count - 1]]
