@@ -110,7 +110,8 @@ def _sweep(lanes: Lanes) -> Any:
         return jnp.concatenate([head, limits.min(0), limits.max(0)]), orders.is_wanted
 
     footprint = point_footprint(lanes.select(lambda orders: orders.problem))
-    width = max(block_budget() // (8 * box_evals(dimension) * footprint), 1) * 2
+    fitting = block_budget() // (8 * box_evals(dimension) * footprint)
+    width = 2 * max(min(fitting, 4 * lanes.count), 1)
     state = _State(
         Compensated.zeros((lanes.count, 4 * size + 1), dtype),
         jnp.zeros((lanes.count, size), dtype),
