@@ -151,6 +151,7 @@ def _step(
         first, last = jnp.abs(values[:, 0]), jnp.abs(values[:, -1])
         lost = jnp.where(is_near[None] & ((first == 0) | (last == 0)), first + last, 0)
         error, is_noise = error + lost * narrowness[None], is_noise & (lost == 0)
+        fate = jnp.where(is_done & jnp.any(lost > 0, 0), _DONE, fate)  # a breakpoint would hide it
     noise = jnp.where(is_noise & is_done[None], error, 0)
     parts = [value, jnp.where(is_noise, 0, error), noise, mass, is_void.astype(info.dtype)]
     if problem.call.minds_jumps:

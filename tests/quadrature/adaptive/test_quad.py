@@ -180,6 +180,13 @@ def test_a_staircase_that_starts_at_zero_is_not_taken_for_dead():
     assert_covers(estimate, 8 / math.expm1(1 / 8))
 
 
+@in_single
+def test_mass_lost_to_cancellation_is_in_the_error():
+    estimate = quad(lambda x: (1 - jnp.cos(x)) / x**2, 0, 1, throw=False)
+    assert estimate.status == Status.TOLERANCE_NOT_MET
+    assert abs(estimate.value - (special.sici(1)[0] - 1 + math.cos(1))) <= estimate.error
+
+
 def test_each_element_of_a_pytree_meets_its_own_tolerance():
     def f(x):
         return {"wave": jnp.exp(40j * x), "rest": (jnp.array([1e-20 * jnp.log(x), x]), x > 0.25)}
