@@ -29,6 +29,9 @@ class Status(IntEnum):
     INVALID_PARAMETER = 37
     DIVERGENT = 38
     ALL_ZERO = 39
+    LOW_ACCEPTANCE = 40
+    BOUND_EXCEEDED = 41
+    UNBOUNDED_RATIO = 42
 
     @property
     def reason(self) -> str:
@@ -64,6 +67,9 @@ _REASONS = {
     Status.INVALID_PARAMETER: "a parameter is outside its range",
     Status.DIVERGENT: "the integral diverges",
     Status.ALL_ZERO: "the function was zero at every node",
+    Status.LOW_ACCEPTANCE: "too few proposals were accepted",
+    Status.BOUND_EXCEEDED: "the target exceeds the bound times the proposal",
+    Status.UNBOUNDED_RATIO: "the ratio of the target to the proposal has no bound",
 }
 
 

@@ -27,11 +27,15 @@ _MAX_LENGTH = 2**31
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Plan:
-    """How many points to take, and of which kind."""
+    """How many points to take, and of which kind.
+
+    A listed plan reads stored draws: the second word of each point's key is its row in the list.
+    """
 
     is_sobol: bool
     draws: int
     replicates: int
+    is_listed: bool = False
 
     @property
     def length(self) -> int:
@@ -129,7 +133,10 @@ class Points:
             shift, low = lax.optimization_barrier(splitmix(seeds, 0))
             high = words ^ shift
         key_seeds = self.key_seeds[0][:, None], self.key_seeds[1][:, None]
-        return Block(signed_tails(high, low), _keys(splitmix(key_seeds, index)))
+        first, second = splitmix(key_seeds, index)
+        if self.plan.is_listed:
+            second = index * np.uint32(len(first)) + lax.iota(np.uint32, len(first))[:, None]
+        return Block(signed_tails(high, low), _keys((first, second)))
 
 
 def spare_points(key: jax.Array, index: np.ndarray, dimension: int) -> tuple[jax.Array, jax.Array]:
