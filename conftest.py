@@ -8,7 +8,8 @@ from hypothesis import settings
 from jaxint.core.compiling import Effort, cpu_options
 
 # Compiling is most of the suite's time, so traced programs get the effort of a short plain call.
-flags = [f"--{name}={str(value).lower()}" for name, value in cpu_options(Effort.SOME).items()]
+options = cpu_options(Effort.SOME, vector_width=256)
+flags = [f"--{name}={str(value).lower()}" for name, value in options.items()]
 os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
 
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -20,6 +20,7 @@ from jaxint.quadrature.fixed.gauss import gauss, summation
 from jaxint.sampling.draws import sample
 from jaxint.sampling.driver import WeightedEstimate
 from jaxint.sampling.estimators import importance, monte_carlo
+from jaxint.sampling.vegas.api import VegasEstimate, vegas
 
 __all__ = [
     "Bernoulli",
@@ -44,6 +45,7 @@ __all__ = [
     "Status",
     "StudentT",
     "Uniform",
+    "VegasEstimate",
     "WeightedEstimate",
     "cubature",
     "cumulative_quad",
@@ -59,4 +61,5 @@ __all__ = [
     "simpson",
     "summation",
     "trapezoid",
+    "vegas",
 ]

@@ -19,6 +19,11 @@ def dot(a: jax.Array, b: jax.Array | np.ndarray) -> jax.Array:
     return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
 
 
+def read(table: jax.Array, rows: Any) -> jax.Array:
+    """Index with rows that are known to be in range, which spares the checks."""
+    return table.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 def is_traced(tree: PyTree) -> bool:
     """Say whether any leaf is being traced by a JAX transformation."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
@@ -64,6 +69,30 @@ def count(value: Any, name: str) -> int:
     if not (1 <= value < np.inf and value == int(value)):
         raise ValueError(f"jaxint: {name} must be a positive int, but it is {value!r}.")
     return int(value)
+
+
+def tolerance_of(value: Any, name: str) -> Any:
+    """Return one number, zero or more. A positive one stays positive in float32."""
+    rounded = floats(value, name)
+    if rounded.shape or not (is_traced(rounded) or 0 <= np.asarray(rounded) < np.inf):
+        raise ValueError(f"jaxint: {name} must be one number, zero or more, but it is {value}.")
+    if is_traced(rounded):
+        return rounded
+    tiny = np.finfo(rounded.dtype).tiny
+    return np.where(np.asarray(value) > 0, np.maximum(rounded, tiny), rounded)
+
+
+def corners(low: Any, high: Any, instead: str) -> tuple[Any, Any]:
+    """Return the corners of a box as vectors of one length; either may be given as one number."""
+    low, high = floats(low, "low"), floats(high, "high")
+    shapes = {low.shape, high.shape} - {()}
+    if len(shapes) != 1 or len(shape := shapes.pop()) != 1 or not shape[0]:
+        raise ValueError(
+            f"jaxint: low and high must be vectors of one length, but their shapes are {low.shape} "
+            f"and {high.shape}. {instead}"
+        )
+    ones = np.ones(shape, low.dtype)
+    return low if low.shape else low * ones, high if high.shape else high * ones
 
 
 def choice(value: Any, name: str, options: tuple[Any, ...]) -> None:

@@ -38,11 +38,16 @@ def block_width(length: int, footprint: int, platform: str | None = None) -> int
     return -(-length // (blocks * grain)) * grain
 
 
-def fold_blocks(step: Callable[[Any, Any], Any], state: PyTree, length: int, width: int) -> PyTree:
-    """Apply ``step(state, start)`` to each block. The last may run past ``length``."""
+def fold_blocks(
+    step: Callable[[Any, Any], Any], state: PyTree, length: int, width: int, stop: Any = None
+) -> PyTree:
+    """Apply ``step(state, start)`` to each block up to ``length``, or to a traced ``stop``.
+
+    The last block may run past that end.
+    """
     if width >= length:
         return step(state, np.uint32(0))
-    blocks = np.uint32(-(-length // width))
+    blocks = np.uint32(-(-length // width)) if stop is None else (stop + width - 1) // width
     return lax.fori_loop(np.uint32(0), blocks, lambda i, s: step(s, i * np.uint32(width)), state)
 
 
@@ -53,6 +58,7 @@ class _Job:
     footprint: int
     outputs: tuple[jax.core.ShapedArray, ...]
     on_nan: Callable[[jax.Array], jax.Array] | None
+    has_stop: bool  # whether the first operand holds, for each lane, where its terms end
 
 
 _block_sum = Primitive("jaxint_block_sum")
@@ -66,19 +72,21 @@ def block_sum(
     length: int,
     footprint: int,
     on_nan: Callable[[jax.Array], jax.Array] | None = None,
+    stop: jax.Array | None = None,
 ) -> PyTree:
     """Add up ``term(args, start, width)`` over blocks that cover ``range(length)``.
 
     The term is shaped as ``like``, closes over no tracer and gives zero for indices past the end.
     The sum and each derivative are multiplied by ``on_nan(whether it made a NaN from none)``.
+    ``stop`` is a traced index from which the terms are zero, and need not be computed.
     """
-    operands, inputs = jax.tree.flatten(args)
+    operands, inputs = jax.tree.flatten((stop, args))
     leaves, structure = jax.tree.flatten(like)
 
     def flat(operands: Sequence[Any], start: Any, width: int) -> list[jax.Array]:
-        return jax.tree.leaves(term(jax.tree.unflatten(inputs, operands), start, width))
+        return jax.tree.leaves(term(jax.tree.unflatten(inputs, operands)[1], start, width))
 
-    job = _Job(flat, length, footprint, tuple(map(_aval, leaves)), on_nan)
+    job = _Job(flat, length, footprint, tuple(map(_aval, leaves)), on_nan, stop is not None)
     return jax.tree.unflatten(structure, _block_sum.bind(*map(jnp.asarray, operands), job=job))
 
 
@@ -108,7 +116,8 @@ def _add_blocks(operands: Sequence[Any], job: _Job, platform: str | None) -> lis
         return [s.plus(t) for s, t in zip(sums, job.term(operands, start, width), strict=True)]
 
     empty = [Compensated.zeros(output.shape, output.dtype) for output in job.outputs]
-    return [total.value for total in fold_blocks(step, empty, job.length, width)]
+    stop = jnp.max(operands[0], initial=0) if job.has_stop else None
+    return [total.value for total in fold_blocks(step, empty, job.length, width, stop)]
 
 
 def _jvp(primals: Any, tangents: Any, job: _Job) -> tuple[Any, Any]:

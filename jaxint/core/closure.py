@@ -185,6 +185,12 @@ def trace_log_density(function: Callable[..., Any], point: PyTree, args: Any, na
     return closure
 
 
+def check_real_logs(f: Closure) -> None:
+    """Refuse a function that should return logs, but is complex."""
+    if any(leaf.dtype.kind == "c" for leaf in jax.tree.leaves(f.output)):
+        raise TypeError("jaxint: with log=True, f must return real logs, but it is complex.")
+
+
 def _is_data(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype.kind in "biufc"

@@ -13,6 +13,8 @@ from jax.extend.core import get_opaque_trace_state
 with jax.core.eval_context():
     _UNTRACED = get_opaque_trace_state()
 _REHEARSAL = contextvars.ContextVar[Executor | None]("rehearsal", default=None)
+# LLVM prefers 256-bit vectors even where there are wider ones, which halves a loop's speed.
+_vector_width = 512
 
 
 class Effort(enum.Enum):
@@ -23,10 +25,19 @@ class Effort(enum.Enum):
     FULL = 3  # a hot loop
 
 
-def cpu_options(effort: Effort) -> dict[str, Any]:
+def beware_of_arctangent() -> None:
+    """Keep to 256-bit vectors from now on, if need be: before JAX 0.12, wider ones get atan wrong.
+
+    It holds for the whole process, since a function may be compiled deep inside another's program.
+    """
+    global _vector_width
+    if jax.__version_info__ < (0, 12):
+        _vector_width = 256
+
+
+def cpu_options(effort: Effort, vector_width: int) -> dict[str, Any]:
     """Return XLA's options for this much effort."""
-    # LLVM prefers 256-bit vectors even where there are wider ones, which halves a loop's speed.
-    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": vector_width}
     if effort != Effort.FULL:
         options["xla_backend_optimization_level"] = effort.value
         if jax.__version_info__ < (0, 11):
@@ -41,13 +52,14 @@ def compiled(
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         jit = functools.partial(jax.jit, function, static_argnums=static_argnums)
-        inner, variants = jit(), {each: jit(compiler_options=cpu_options(each)) for each in Effort}
+        inner = jit()
+        variant = functools.cache(lambda *settings: jit(compiler_options=cpu_options(*settings)))
 
         @functools.wraps(function)
         def call(*args: Any) -> Any:
             if not _is_outermost_on_cpu():
                 return inner(*args)
-            tuned = variants[effort(*args) if callable(effort) else effort]
+            tuned = variant(effort(*args) if callable(effort) else effort, _vector_width)
             compiler = _REHEARSAL.get()
             if compiler is None:
                 return tuned(*args)

@@ -38,7 +38,8 @@ def fast_log(x: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def _log(x: jax.Array) -> jax.Array:
+def vector_log(x: jax.Array) -> jax.Array:
+    """Return the logarithm of any float."""
     beyond = jnp.where(x == 0, -jnp.inf, jnp.where(x > 0, x, jnp.nan))
     return jnp.where((x > 0) & (x < jnp.inf), fast_log(x), beyond)
 
@@ -47,12 +48,12 @@ def _log(x: jax.Array) -> jax.Array:
 def _log1p(x: jax.Array) -> jax.Array:
     near = 1 + x
     lost = jnp.where((x > -1) & (x < 1), (x - (jnp.maximum(near, 0) - 1)) / near, 0)
-    return _log(near) + lost
+    return vector_log(near) + lost
 
 
 @jax.jit
 def _pow(x: jax.Array, y: jax.Array) -> jax.Array:
-    size = jnp.where((y == 0) | (jnp.abs(x) == 1), 1, jnp.exp(y * _log(jnp.abs(x))))
+    size = jnp.where((y == 0) | (jnp.abs(x) == 1), 1, jnp.exp(y * vector_log(jnp.abs(x))))
     sign = jnp.where(jnp.floor(y / 2) == y / 2, 1, jnp.where(jnp.floor(y) == y, -1, jnp.nan))
     return jnp.where(x < 0, sign * size, size)
 
@@ -77,7 +78,7 @@ def _wave(x: jax.Array, is_cosine: bool) -> jax.Array:
 
 
 FLOAT64: dict[str, Callable[..., jax.Array]] = {
-    "log": _log,
+    "log": vector_log,
     "log1p": _log1p,
     "pow": _pow,
     "sin": lambda x: _wave(x, False),

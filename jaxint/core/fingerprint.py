@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
+from jaxint.core.compiling import beware_of_arctangent
+
 _JAX_LIBRARY = os.path.dirname(jax.__file__) + os.sep
 _JITTED: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
 
@@ -85,6 +87,8 @@ def _walk(
 
 def _parameters(eqn: JaxprEqn, rule: RuleKey, literals: Literals | None) -> Hashable:
     name = eqn.primitive.name
+    if name in ("atan", "atan2"):  # this walk alone sees all of a user's code, rules included
+        beware_of_arctangent()
     if name in ("custom_jvp_call", "custom_vjp_call"):
         key = _by_source if is_library_rule(eqn) else rule
         return _parameter(eqn.params["call_jaxpr"], rule), key(eqn)

@@ -20,6 +20,7 @@ class Status(IntEnum):
     TOO_FEW_DRAWS = 4
     PARTIAL_COVER = 5
     UNRESOLVED = 6
+    WRONG_CONTROL = 7
     TOLERANCE_NOT_MET = 31
     POOR_PROPOSAL = 32
     MISSED_SUPPORT = 33
@@ -58,7 +59,10 @@ _REASONS = {
         "much of the mass is closer to a bound than floats can resolve; use float64, or work with "
         "the log of the distance to that bound"
     ),
-    Status.TOLERANCE_NOT_MET: "the tolerance was not met; raise max_evals, or loosen rtol",
+    Status.WRONG_CONTROL: (
+        "the control's average is far from the mean that was given for it; check that mean"
+    ),
+    Status.TOLERANCE_NOT_MET: "the tolerance was not met; raise max_evals or n, or loosen rtol",
     Status.POOR_PROPOSAL: "no proposal fitted the posterior",
     Status.MISSED_SUPPORT: "the target has mass outside the proposal's support",
     Status.NO_MODE: "no mode was found",

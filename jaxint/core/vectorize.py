@@ -136,6 +136,9 @@ class _Interpreter:
             pairs = zip(operands, eqn.invars, strict=True)
             pieces = [_spread(x, var.aval.shape, self.batch) for x, var in pairs]
             return lax.concatenate(pieces, parameters["dimension"])
+        if name == "gather" and not batched[0]:
+            # The axis of an index's own components must come last.
+            return bind(eqn, first, jnp.moveaxis(operands[1], eqn.invars[1].aval.ndim - 1, -1))[0]
         if name in _REDUCTIONS and not self.differentiable:
             return _unrolled(_REDUCTIONS[name], first, tuple(parameters["axes"]))
         return None

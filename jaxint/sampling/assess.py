@@ -21,6 +21,8 @@ _SMALL_SAMPLE = 64
 FEW_WITNESSES = 1.5  # how much wider an error must be to stand on fewer
 _BEARABLE = 0.02  # the largest error, in nats or as a share, that may rest on such allowances
 _FAR_TAIL = 10  # errors' worth of unreached tail past which the error bar is void
+_STOPPED = 1.1  # a run to a tolerance tends to stop when its few scramblings agree by chance
+_STRAYED = 7  # errors by which a control's average must miss its mean for that to be wrong
 _MISSED = 1e-3  # the share of the integral outside the support past which there is no answer
 
 
@@ -53,7 +55,7 @@ def assess(problem: Problem, plan: Plan, totals: Totals, traits: list[Trait]) ->
         normalizer = _log_reading(totals.weights, counts, plan, Trait.VARIES)
         normalizer = _judge_weights(normalizer, is_heavy, problem.dist.is_defensive)
         weights, squares = totals.weights.moments.totals(counts)
-        ess = jnp.where(squares > 0, weights.sum() ** 2 / squares, 0)
+        ess = jnp.where(squares > 0, plan.copies * weights.sum() ** 2 / squares, 0)
         if problem.is_ratio:
             masses, squared_mass = weights, squares
         else:
@@ -62,7 +64,7 @@ def assess(problem: Problem, plan: Plan, totals: Totals, traits: list[Trait]) ->
     def read(tally: Any, trait: Trait) -> Reading:
         if problem.log:
             return _log_reading(tally, counts, plan, trait | Trait.SATURATES if trait else trait)
-        return _reading(tally.spread(masses, squared_mass, plan.draws), plan, trait)
+        return _reading(tally.spread(masses, squared_mass, plan.taken), plan, trait)
 
     values = [read(tally, trait) for tally, trait in zip(totals.values, traits, strict=True)]
     if normalizer is not None and problem.self_normalized:
@@ -90,10 +92,11 @@ def _judge_weights(normalizer: Reading, is_heavy: jax.Array, is_defensive: bool)
 def _reading(spread: Spread, plan: Plan, trait: Trait, noise: Any = 1.0) -> Reading:
     """``noise`` is the terms' relative rounding error, in units of epsilon."""
     eps = np.finfo(spread.size.dtype).eps
-    deviation, size = spread.largest * float(plan.draws), jnp.abs(spread.mean)
+    deviation, size = spread.largest * plan.taken, jnp.abs(spread.mean)
     if plan.is_sobol:
         # Across a step, the scramblings often agree exactly and are all off by part of a point.
-        error = jnp.hypot(spread.replicate_error, 2 * spread.largest)
+        between = spread.replicate_error * (1 if plan.reached is None else _STOPPED)
+        error = jnp.hypot(between, 2 * spread.largest)
     else:
         error = spread.point_error
     error += 2 * eps * noise * spread.size
@@ -116,7 +119,7 @@ def _reading(spread: Spread, plan: Plan, trait: Trait, noise: Any = 1.0) -> Read
 
 
 def _log_reading(tally: LogMoments, counts: jax.Array, plan: Plan, trait: Trait) -> Reading:
-    spread = tally.moments.spread(counts, counts.sum(), plan.draws)
+    spread = tally.moments.spread(counts, counts.sum(), plan.taken)
     noise = 1 + jnp.abs(jnp.where(tally.peak > -jnp.inf, tally.peak, 0))
     linear = _reading(spread, plan, trait, noise)
     return Reading(
@@ -191,3 +194,16 @@ def allow_for_support(
     vital = large if problem.self_normalized or problem.f is None else large[1:]
     matters = jnp.any(jnp.stack([is_large.any() for is_large in vital]))
     return readings._replace(values=values, log_normalizer=normalizer), matters
+
+
+def allow_for_control(problem: Problem, readings: Readings) -> Readings:
+    """Keep the readings of ``f``, and void those whose correction does not average to zero."""
+    half, values = len(readings.values) // 2, []
+    roundings = jax.tree.leaves(problem.control.rounding())
+    for reading, correction, rounding in zip(
+        readings.values[:half], readings.values[half:], roundings, strict=True
+    ):
+        is_far = jnp.abs(correction.value) > _STRAYED * (correction.error + rounding)
+        doubt = flag(is_far & (correction.status == Status.OK), Status.WRONG_CONTROL)
+        values.append(_widened(reading, rounding, doubt))
+    return readings._replace(values=values)

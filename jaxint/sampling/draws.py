@@ -51,9 +51,9 @@ def sample(
 
 def check_room(plan: Plan, dimension: int) -> None:
     """Refuse to hold more numbers than an array can index."""
-    if plan.draws * max(dimension, 1) > MAX_KEPT:
+    if plan.draws * plan.copies * max(dimension, 1) > MAX_KEPT:
         raise ValueError(
-            f"jaxint: {plan.draws:,} draws of dimension {dimension:,} are past the limit of 2**31 "
+            f"jaxint: {plan.evals:,} draws of dimension {dimension:,} are past the limit of 2**31 "
             "numbers held at once. Keep fewer; the estimators need none kept."
         )
 
@@ -64,7 +64,7 @@ def _sample(key: jax.Array, dist: Distribution, plan: Plan, n: int, throw: bool)
         return inspect_steps("sample", throw, dist, moving)
 
     points = Points.of(key, plan, dist.dimension)
-    draws = _collect(dist.prepared(n).transform, points, dist.dimension, n)
+    draws = collect(dist.prepared(n).transform, points, dist.dimension, n)
     return inspected(draws, inspector, dist), _examine(dist).status != 0
 
 
@@ -84,11 +84,11 @@ def weighted_draws(key: jax.Array, problem: Problem, plan: Plan) -> tuple[PyTree
         return x, problem.screen(problem.terms_at(x, log_proposal))[0].log_weight
 
     points = Points.of(key, plan, problem.dist.dimension)
-    return _collect(weigh, points, problem.footprint(), plan.draws)
+    return collect(weigh, points, problem.footprint(), plan.draws * plan.copies)
 
 
-def _collect(function: Callable[..., PyTree], points: Points, footprint: int, n: int) -> PyTree:
-    """Stack ``function(tails, key)`` over the first ``n`` points, taking the replicates in turn."""
+def collect(function: Callable[..., PyTree], points: Points, footprint: int, n: int) -> PyTree:
+    """Stack ``function(tails, key)`` over the first ``n`` points, taking the rows in turn."""
     plan = points.plan
     width = block_width(plan.length, block_footprint(footprint, plan))
     over_index = partial(jax.vmap, in_axes=(2, 1))
@@ -96,6 +96,6 @@ def _collect(function: Callable[..., PyTree], points: Points, footprint: int, n:
     def block(start: jax.Array) -> PyTree:
         return over_index(jax.vmap(function, (1, 0)))(*points.block(start, width))
 
-    starts = jnp.arange(0, -(-n // plan.replicates), width, dtype=np.uint32)
-    size = len(starts) * width * plan.replicates
+    starts = jnp.arange(0, -(-n // plan.rows), width, dtype=np.uint32)
+    size = len(starts) * width * plan.rows
     return jax.tree.map(lambda x: x.reshape(size, *x.shape[3:])[:n], lax.map(block, starts))

@@ -11,17 +11,16 @@ from jax import lax
 from jaxint.core.arrays import PyTree, total_size
 from jaxint.core.batching import in_chunks
 from jaxint.core.compiling import Effort, compiled
-from jaxint.core.estimate import Count, Estimate
+from jaxint.core.estimate import Estimate
 from jaxint.core.failure import settle
 from jaxint.core.status import gravest
-from jaxint.core.structure import Trait, traits
-from jaxint.distributions.joint import draw_shape
 from jaxint.sampling import faults, probes
-from jaxint.sampling.assess import Readings, allow_for_support, allow_for_tails, assess
 from jaxint.sampling.gradients import Run, differentiable
 from jaxint.sampling.points import SOBOL_FROM, Plan
-from jaxint.sampling.problem import Answer, Problem
+from jaxint.sampling.problem import Problem
+from jaxint.sampling.stopping import Aim, stream_until
 from jaxint.sampling.stream import Totals, stream
+from jaxint.sampling.survey import Survey, gathered, survey
 
 
 @jax.tree_util.register_dataclass
@@ -54,10 +53,16 @@ class Outcome(NamedTuple):
     findings: faults.Findings
 
 
-def estimate(key: jax.Array, problem: Problem, plan: Plan, throw: bool) -> Any:
-    """Run a problem, and return its ``Estimate`` or fail."""
-    result, _, _, suspect, findings = run(key, problem, plan, throw)
-    return settle(result, suspect, faults.examine, (key, problem, plan, findings), throw)
+def estimate(
+    key: jax.Array, problem: Problem, plan: Plan, throw: bool, aim: Aim | None = None
+) -> Any:
+    """Run a problem, in full or until it meets an aim, and return its ``Estimate`` or fail."""
+    if aim is None:
+        outcome = run(key, problem, plan, throw)
+    else:
+        outcome = _finish(key, problem, stream_until(key, problem, plan, aim), throw)
+    evidence = key, problem, plan, outcome.findings
+    return settle(outcome.estimate, outcome.suspect, faults.examine, evidence, throw)
 
 
 def run(key: jax.Array, problem: Problem, plan: Plan, throw: bool) -> Outcome:
@@ -76,17 +81,21 @@ def conclude(key: jax.Array, problem: Problem, plan: Plan, totals: Totals, throw
     """Turn the totals of a stream into a differentiable estimate."""
     frozen = lax.stop_gradient(problem).prepared(1)
     footprint = frozen.footprint()
-    survey = in_chunks(partial(_survey, footprint), footprint * probes.POINTS)
-    readings, findings = survey(key, frozen, plan, totals)
+    look = in_chunks(partial(survey, footprint), footprint * probes.POINTS)
+    return _outcome(key, problem, look(key, frozen, plan, totals), throw)
 
-    gather = partial(_gather, problem, readings)
-    answer, scale = gather("value"), gather("scale")
-    replay = Run(problem, key, plan, answer, scale, totals.marks)
+
+def _outcome(key: jax.Array, problem: Problem, seen: Survey, throw: bool) -> Outcome:
+    plan, marks, readings, findings = seen
+    # The derivative is that of f alone, so it holds however the control's mean was written.
+    problem = problem.uncontrolled()
+    gather = partial(gathered, problem, readings)
+    replay = Run(problem, key, plan, gather("value"), gather("scale"), marks)
     statuses = gather("status")
     errors = jax.tree.map(lambda e, s: jnp.where(s, jnp.inf, e), gather("error"), statuses)
     normalizer, result = (
         Estimate(
-            value, error, Count(plan.draws), gravest(*jax.tree.leaves(status)), replicates,
+            value, error, plan.evals, gravest(*jax.tree.leaves(status)), replicates,
             plan.dof, quantity, str(plan),
         )
         for value, error, status, replicates, quantity in zip(
@@ -100,8 +109,11 @@ def conclude(key: jax.Array, problem: Problem, plan: Plan, totals: Totals, throw
         result = WeightedEstimate(
             **vars(result), log_normalizer=normalizer, ess=readings.ess, pareto_k=readings.pareto_k
         )
-    suspect = faults.is_suspect(frozen, findings)
+    suspect = faults.is_suspect(lax.stop_gradient(problem), findings)
     return Outcome(result, statuses.value, gather("error").value, suspect, findings)
+
+
+_finish = compiled(3, effort=Effort.LITTLE)(_outcome)
 
 
 def _exponentiated(log: Estimate) -> Estimate:
@@ -109,36 +121,3 @@ def _exponentiated(log: Estimate) -> Estimate:
     error = lax.stop_gradient(value) * log.error + jnp.finfo(value.dtype).tiny
     error, replicates = jnp.where(log.ok, error, jnp.inf), jnp.exp(log.replicates)
     return replace(log, value=value, error=error, replicates=replicates, quantity="normaliser")
-
-
-def _traits(problem: Problem) -> list[Trait]:
-    """Return how each leaf of the result of ``f`` may vary."""
-    if problem.f is None:
-        return []
-    x = draw_shape(problem.dist)
-    kinds = traits(problem.f, (x,), [Trait.VARIES] * len(jax.tree.leaves(x)))
-    return [kind | Trait.JUMPS if kind and problem.dist.may_repeat else kind for kind in kinds]
-
-
-def _gather(problem: Problem, readings: Readings, name: str) -> Answer:
-    """Return one field of every reading, shaped as an answer."""
-    normalizer, structure = readings.log_normalizer, jax.tree.structure(problem.output())
-    values = jax.tree.unflatten(structure, [getattr(reading, name) for reading in readings.values])
-    return Answer(None if normalizer is None else getattr(normalizer, name), values)
-
-
-def _survey(
-    footprint: int, key: jax.Array, problem: Problem, plan: Plan, totals: Totals
-) -> tuple[Readings, faults.Findings]:
-    """Read the totals, and allow for what lies where the points do not go."""
-    readings, missed = assess(problem, plan, totals, _traits(problem)), None
-    answer = _gather(problem, readings, "value")
-    if plan.draws >= SOBOL_FROM and problem.dist.dimension:
-        shifts = probes.in_the_tails(key, problem, plan, answer, footprint)
-        readings = allow_for_tails(problem, readings, *shifts)
-    if problem.target is not None:
-        outside = probes.outside_support(key, problem, plan, answer, footprint)
-        if outside is not None:
-            readings, matters = allow_for_support(problem, readings, outside.shift)
-            missed = matters, outside.point
-    return readings, faults.Findings(totals.marks.faulty, missed)

@@ -8,13 +8,15 @@ import jax
 
 from jaxint.core.arrays import choice
 from jaxint.core.bits import as_key
-from jaxint.core.closure import Closure, check_callable, trace, trace_log_density
+from jaxint.core.closure import Closure, check_callable, check_real_logs, trace, trace_log_density
 from jaxint.core.estimate import Estimate
 from jaxint.distributions.joint import as_distribution, draw_shape
+from jaxint.sampling.control import with_control
 from jaxint.sampling.draws import check_room, weighted_draws
 from jaxint.sampling.driver import WeightedEstimate, estimate
 from jaxint.sampling.points import plan
 from jaxint.sampling.problem import Problem
+from jaxint.sampling.stopping import aim_of
 
 
 def monte_carlo(
@@ -26,6 +28,10 @@ def monte_carlo(
     args: tuple[Any, ...] = (),
     method: str = "auto",
     gradient: str = "auto",
+    rtol: Any = None,
+    atol: Any = None,
+    control: Any = None,
+    antithetic: bool = False,
     log: bool = False,
     throw: bool = True,
 ) -> Estimate:
@@ -40,12 +46,18 @@ def monte_carlo(
         key: A PRNG key of either kind.
         f: A function of one draw. It may return a number, a bool, an array or a pytree.
         dist: A distribution, a pytree of them, or a function ``sampler(key)``.
-        n: The number of draws. Sobol' sampling rounds it up by under 7%.
+        n: The number of draws, which Sobol' sampling rounds up by under 7%. With a tolerance, the
+            most to take.
         args: Further arguments of ``f``.
         method: ``"sobol"``, ``"iid"``, or ``"auto"``: Sobol' from 1,024 draws on, if ``dist`` has
             a quantile function.
         gradient: ``"auto"`` gives the pathwise derivative where that is right, and else fails.
             ``"pathwise"`` gives it unchecked.
+        rtol, atol: Stop once each 95% interval is within ``max(atol, rtol * abs(value))`` of the
+            value. If ``n`` draws are not enough, it raises.
+        control: A pair ``(g, mean_of_g)``, or a list of such pairs. ``g(x, *args)`` may return an
+            array or a pytree. The coefficients come from a pilot, so there is no bias.
+        antithetic: Whether to pair each draw with its mirror image; ``n`` counts both.
         log: Whether ``f`` returns logs, and the log of the mean is wanted.
         throw: If False, a failure gives NaN and a ``status`` and does not raise.
 
@@ -59,7 +71,11 @@ def monte_carlo(
     key, dist = as_key(key), as_distribution(dist)
     integrand = _integrand(f, dist, args, log)
     problem = Problem(dist, integrand, None, "monte_carlo", False, log, _is_checked(gradient))
-    return estimate(key, problem, plan(n, method, dist.dimension), throw)
+    aim = aim_of(rtol, atol)
+    layout = plan(n, method, dist.dimension, bool(antithetic), aim is not None)
+    if control is not None:
+        problem, layout = with_control(key, problem, layout, control, args, int(n))
+    return estimate(key, problem, layout, throw, aim)
 
 
 def importance(
@@ -74,6 +90,10 @@ def importance(
     keep: bool = False,
     method: str = "auto",
     gradient: str = "auto",
+    rtol: Any = None,
+    atol: Any = None,
+    control: Any = None,
+    antithetic: bool = False,
     log: bool = False,
     throw: bool = True,
 ) -> WeightedEstimate:
@@ -94,7 +114,8 @@ def importance(
         normalized: Whether the target has mass one. By default a distribution has, and a function
             need not.
         keep: Whether to return the draws and their log weights.
-        method, gradient, log, throw: As for ``monte_carlo``.
+        method, gradient, rtol, atol, antithetic, log, throw: As for ``monte_carlo``.
+        control: Likewise, with the means taken under ``target``.
 
     Examples:
         >>> import jax, jaxint
@@ -114,9 +135,17 @@ def importance(
     self_normalized = is_function if normalized is None else not normalized
     checked = _is_checked(gradient)
     problem = Problem(proposal, integrand, target, "importance", self_normalized, log, checked)
-    layout = plan(n, method, proposal.dimension)
+    aim = aim_of(rtol, atol)
+    if keep and aim is not None:
+        raise ValueError(
+            "jaxint: keep=True needs to know the number of draws, which a tolerance leaves open. "
+            "Leave out rtol and atol."
+        )
+    layout = plan(n, method, proposal.dimension, bool(antithetic), aim is not None)
+    if control is not None:
+        problem, layout = with_control(key, problem, layout, control, args, int(n))
     if not keep:
-        return estimate(key, problem, layout, throw)
+        return estimate(key, problem, layout, throw, aim)
     check_room(layout, proposal.dimension)
     result = estimate(key, problem, layout, throw)
     points, log_weights = weighted_draws(key, problem, layout)
@@ -125,8 +154,8 @@ def importance(
 
 def _integrand(f: Callable[..., Any], dist: Any, args: tuple[Any, ...], log: bool) -> Closure:
     closure = trace(f, draw_shape(dist), args, "f")
-    if log and any(leaf.dtype.kind == "c" for leaf in jax.tree.leaves(closure.output)):
-        raise TypeError("jaxint: with log=True, f must return real logs, but it is complex.")
+    if log:
+        check_real_logs(closure)
     return closure
 
 

@@ -20,17 +20,29 @@ _STEPS = 128
 _DIED, _DIED_DEFENSIVE = np.log(1e-9), np.log(1e-4)
 
 
+class Progress(NamedTuple):
+    """How the number that is furthest from its tolerance stands."""
+
+    is_met: jax.Array
+    reach: jax.Array  # the half-width of its 95% interval
+    wanted: jax.Array
+    status: jax.Array
+
+
 class Findings(NamedTuple):
     """What a run noticed."""
 
     first_faulty: jax.Array
     missed: tuple[jax.Array, PyTree] | None  # whether mass outside the support matters, and where
+    progress: Progress | None = None
 
 
 def is_suspect(problem: Problem, findings: Findings) -> jax.Array:
     """Say whether the run needs examining."""
     signs = [jnp.any(findings.first_faulty != NOWHERE), *problem.broken_requirements().values()]
-    return jnp.any(jnp.stack(signs + ([findings.missed[0]] if findings.missed else [])))
+    signs += [findings.missed[0]] if findings.missed else []
+    signs += [~findings.progress.is_met] if findings.progress else []
+    return jnp.any(jnp.stack(signs))
 
 
 @compiled(effort=Effort.LITTLE)
@@ -49,6 +61,7 @@ def examine(key: jax.Array, problem: Problem, plan: Plan, findings: Findings) ->
     status = gravest(
         flag(counts, Status.NOT_FINITE),
         flag(findings.missed[0] if findings.missed else False, Status.MISSED_SUPPORT),
+        flag(~findings.progress.is_met if findings.progress else False, Status.TOLERANCE_NOT_MET),
         *(flag(is_broken, Status.INVALID_PARAMETER) for is_broken in broken.values()),
     )
     facts = {
@@ -56,6 +69,8 @@ def examine(key: jax.Array, problem: Problem, plan: Plan, findings: Findings) ->
         "point": problem.dist.to_show(problem.dist.transform(tails[worst], keys[worst])),
         "log_weight": log_weights[worst],
         "outside": problem.dist.to_show(findings.missed[1]) if findings.missed else None,
+        "progress": findings.progress,
+        "is_controlled": problem.control is not None,
     }
     return Verdict(status, facts, problem.caller, explain)
 
@@ -101,6 +116,8 @@ def explain(status: Status, facts: dict[str, Any]) -> str:
     """Say what went wrong in a sampling run."""
     if status == Status.INVALID_PARAMETER:
         return explain_parameters(status, facts["broken"])
+    if status == Status.TOLERANCE_NOT_MET:
+        return _explain_budget(facts["progress"])
     if status == Status.MISSED_SUPPORT:
         return (
             f"found mass of the target outside the proposal's support, as at "
@@ -113,7 +130,19 @@ def explain(status: Status, facts: dict[str, Any]) -> str:
             "draws to where it is defined, by the support or the proposal, or make it return -inf "
             "where it does not apply. If the point itself has underflowed, use float64."
         )
+    source = "f or its control" if facts.get("is_controlled") else "f"
     return (
-        f"got nan or inf from f at {show(facts['point'])}. Draw only from where f is defined, or "
-        "make f return 0 where it does not apply. If f overflows, return its log and pass log=True."
+        f"got nan or inf from {source} at {show(facts['point'])}. Draw only from where f is "
+        "defined, or make f return 0 where it does not apply. If f overflows, return its log and "
+        "pass log=True."
+    )
+
+
+def _explain_budget(progress: Progress) -> str:
+    spent = "spent its budget of n evaluations and did not meet the tolerance"
+    if progress.status:
+        return f"{spent}, as there is no error bar: {Status(int(progress.status)).reason}."
+    return (
+        f"{spent}: the 95% interval is ±{progress.reach:.2g}, where ±{progress.wanted:.2g} is "
+        "wanted. Raise n or loosen rtol; a value at or near zero needs atol."
     )

@@ -45,7 +45,9 @@ def _mean_influence(throw: bool, run: Run) -> Answer:
     args = problem, points, run.answer, stand_in, run.marks.has_dropped
     footprint = block_footprint(problem.footprint(), plan)
     on_nan = partial(refuse_nan, problem.caller) if throw else None
-    mean = block_sum(_block_influence, args, run.answer, plan.length, footprint, on_nan)
+    mean = block_sum(
+        _block_influence, args, run.answer, plan.length, footprint, on_nan, plan.reached
+    )
     return inspected(mean, partial(_inspect, throw), run) if problem.checks_gradient else mean
 
 
@@ -77,4 +79,5 @@ def _block_influence(args: Any, start: Any, width: int) -> Answer:
         return jax.tree.map(lambda leaf: jnp.where(used, leaf, 0), own)
 
     shares = over_block(influence, safe, used, differentiable=True)
-    return jax.tree.map(lambda leaf: leaf.sum((-2, -1)) / float(points.plan.draws), shares)
+    count = points.plan.taken * points.plan.copies
+    return jax.tree.map(lambda leaf: leaf.sum((-2, -1)) / count, shares)

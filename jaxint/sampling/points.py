@@ -5,6 +5,7 @@ in. Blocks are laid out (coordinate, replicate, index).
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxint.core.arrays import choice, count
+from jaxint.core.arrays import choice, count, working_dtype
 from jaxint.core.bits import signed_tails
+from jaxint.core.estimate import Count
 from jaxint.core.splitmix import Word, seed_of, splitmix
 from jaxint.core.vectorize import over_last_axes
 from jaxint.sampling import sobol
@@ -24,29 +26,68 @@ SOBOL_FROM = 1024
 _MAX_LENGTH = 2**31
 
 
-@jax.tree_util.register_static
+@partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["reached"],
+    meta_fields=["is_sobol", "draws", "replicates", "is_listed", "is_paired", "spent"],
+)
 @dataclass(frozen=True)
 class Plan:
     """How many points to take, and of which kind.
 
-    A listed plan reads stored draws: the second word of each point's key is its row in the list.
+    Attributes:
+        is_listed: Whether stored draws are read: the second word of a point's key is its row.
+        is_paired: Whether a draw is an antithetic pair. Each replicate then fills two rows of a
+            block, and the second mirrors the first.
+        spent: The evaluations that a pilot or a training took beforehand.
+        reached: Where a run to a tolerance stopped, in each replicate. ``draws`` was its budget.
     """
 
     is_sobol: bool
     draws: int
     replicates: int
     is_listed: bool = False
+    is_paired: bool = False
+    spent: int = 0
+    reached: jax.Array | None = None
 
     @property
     def length(self) -> int:
-        """The number of points in the longest replicate."""
+        """The number of draws in the longest replicate."""
         return -(-self.draws // self.replicates)
 
     @property
-    def counts(self) -> np.ndarray:
-        """The number of points in each replicate."""
+    def copies(self) -> int:
+        """The number of points in a draw."""
+        return 2 if self.is_paired else 1
+
+    @property
+    def rows(self) -> int:
+        """The number of rows in a block."""
+        return self.replicates * self.copies
+
+    @property
+    def counts(self) -> Any:
+        """The number of draws taken in each replicate."""
         each, extra = divmod(self.draws, self.replicates)
-        return (each + (np.arange(self.replicates) < extra)).astype(np.uint32)
+        counts = (each + (np.arange(self.replicates) < extra)).astype(np.uint32)
+        return counts if self.reached is None else jnp.minimum(counts, self.reached)
+
+    @property
+    def taken(self) -> Any:
+        """The number of draws taken, as a float."""
+        if self.reached is None:
+            return float(self.draws)
+        return self.counts.astype(working_dtype()).sum()
+
+    @property
+    def evals(self) -> Any:
+        """The number of evaluations. If traced, it is a float where an int might overflow."""
+        most = self.draws * self.copies + self.spent
+        if self.reached is None:
+            return Count(most)
+        kind = int if most <= np.iinfo(jax.dtypes.canonicalize_dtype(int)).max else float
+        return self.counts.astype(kind).sum() * self.copies + self.spent
 
     @property
     def dof(self) -> int:
@@ -54,12 +95,19 @@ class Plan:
         return (self.replicates if self.is_sobol else self.draws) - 1
 
     def __str__(self) -> str:
-        kind = "Sobol'" if self.is_sobol else "iid"
-        return f"{kind}, {self.draws:,} points"
+        kind = "antithetic " * self.is_paired + ("Sobol'" if self.is_sobol else "iid")
+        if self.reached is not None:
+            return f"{kind}, to a tolerance"
+        return f"{kind}, {self.evals:,} points"
 
 
-def plan(n: Any, method: str, dimension: int) -> Plan:
-    """Check ``n`` and ``method``, and split the points into replicates."""
+def plan(
+    n: Any, method: str, dimension: int, is_paired: bool = False, is_budget: bool = False
+) -> Plan:
+    """Check ``n`` and ``method``, and split the points into replicates.
+
+    Sobol' nets and pairs round ``n`` up, or down if it ``is_budget``.
+    """
     n = count(n, "n")
     choice(method, "method", ("auto", "sobol", "iid"))
     if n > MAX_DRAWS:
@@ -70,12 +118,23 @@ def plan(n: Any, method: str, dimension: int) -> Plan:
             f"jaxint: Sobol' points need a distribution with 1 to {sobol.MAX_DIMENSION:,} "
             f"quantile dimensions, but this one has {dimension:,}. Use method='iid'."
         )
+    if is_paired and not dimension:
+        raise ValueError(
+            "jaxint: antithetic pairs mirror the quantiles of a draw, but this distribution has no "
+            "quantile function. Draw from built-in distributions, or leave antithetic off."
+        )
+
+    def groups(total: int, size: int) -> int:
+        return max(total // size, 1) if is_budget else -(-total // size)
+
+    draws = groups(n, 2) if is_paired else n
     if method == "sobol" or (method == "auto" and possible and n >= SOBOL_FROM):
         # Only nets of 2**k points are balanced, so n sets their number: 16 to 32.
-        length = min(1 << max(n // REPLICATES, 1).bit_length() - 1, _MAX_LENGTH)
-        replicates = -(-n // length)
-        return Plan(True, replicates * length, replicates)
-    return Plan(False, n, max(min(n, REPLICATES), -(-n // _MAX_LENGTH)))
+        length = min(1 << max(draws // REPLICATES, 1).bit_length() - 1, _MAX_LENGTH)
+        replicates = groups(draws, length)
+        return Plan(True, replicates * length, replicates, is_paired=is_paired)
+    replicates = max(min(draws, REPLICATES), -(-draws // _MAX_LENGTH))
+    return Plan(False, draws, replicates, is_paired=is_paired)
 
 
 class Block(NamedTuple):
@@ -99,12 +158,13 @@ class Points:
     def of(cls, key: jax.Array, plan: Plan, dimension: int, purpose: int = 0) -> "Points":
         """Seed the points. Each ``purpose`` gives an independent set from the same key."""
         root = splitmix(seed_of(key), purpose)
-        high, low = splitmix(root, lax.iota(np.uint32, plan.replicates))
+        rows = lax.iota(np.uint32, plan.rows)
+        high, low = splitmix(root, rows >> 1 if plan.is_paired else rows)
         seeds = splitmix((high[None], low[None]), 1 + lax.iota(np.uint32, dimension)[:, None])
         bits = max(plan.length.bit_length() - 1, 1)
         scrambled = sobol.scrambled_directions(seeds, bits) if plan.is_sobol else None
         # XLA would otherwise repeat the hashing above for every point.
-        seeds, key_seeds = lax.optimization_barrier((seeds, splitmix((high, low), 0)))
+        seeds, key_seeds = lax.optimization_barrier((seeds, splitmix(splitmix(root, rows), 0)))
         return cls(plan, seeds, key_seeds, scrambled)
 
     def block(self, start: Any, width: int) -> Block:
@@ -121,9 +181,10 @@ class Points:
 
     def inside(self, start: Any, width: int) -> jax.Array | None:
         """Say which points of a block are among the plan's, or None if all of every block are."""
-        if self.plan.draws % (self.plan.replicates * width) == 0:
+        plan = self.plan
+        if plan.reached is None and plan.draws % (plan.replicates * width) == 0:
             return None
-        return indices(start, width) < self.plan.counts[:, None]
+        return indices(start, width) < plan.counts.repeat(plan.copies)[:, None]
 
     def _finish(self, index: jax.Array, words: jax.Array | None) -> Block:
         seeds = self.seeds[0][..., None], self.seeds[1][..., None]
@@ -136,7 +197,10 @@ class Points:
         first, second = splitmix(key_seeds, index)
         if self.plan.is_listed:
             second = index * np.uint32(len(first)) + lax.iota(np.uint32, len(first))[:, None]
-        return Block(signed_tails(high, low), _keys((first, second)))
+        tails = signed_tails(high, low)
+        if self.plan.is_paired:
+            tails *= np.resize(np.array([1, -1], tails.dtype), (1, self.plan.rows, 1))
+        return Block(tails, _keys((first, second)))
 
 
 def spare_points(key: jax.Array, index: np.ndarray, dimension: int) -> tuple[jax.Array, jax.Array]:
@@ -156,14 +220,17 @@ def indices(start: Any, width: int) -> jax.Array:
 
 
 def over_block(
-    function: Any, block: Block, *extras: jax.Array, differentiable: bool = False
+    function: Any, block: Block, *extras: jax.Array, **options: bool
 ) -> Any:
-    """Apply ``function(tails, key, *extras)`` to each point; results end in (replicate, index)."""
+    """Apply ``function(tails, key, *extras)`` to each point; results end in (row, index).
+
+    The options are those of ``over_last_axes``.
+    """
     arrays, (replicates, width) = (*block, *extras), block.keys.shape
     if width > 1:
-        return over_last_axes(function, arrays, (replicates, width), differentiable)
+        return over_last_axes(function, arrays, (replicates, width), **options)
     # A last axis of one can make XLA's sums ten times slower.
     rows = over_last_axes(
-        function, [x.swapaxes(-1, -2) for x in arrays], (1, replicates), differentiable
+        function, [x.swapaxes(-1, -2) for x in arrays], (1, replicates), **options
     )
     return jax.tree.map(lambda x: x.swapaxes(-1, -2), rows)

@@ -20,7 +20,7 @@ _DEPTH = 25.0  # how far past the sample's reach to look, in nats of tail probab
 _STRETCHES = (1 / 16, 1.0, 8.0, 64.0)
 
 
-def _shift(problem: Problem, answer: Answer, influences: Answer, weights: np.ndarray) -> Answer:
+def _shift(problem: Problem, answer: Answer, influences: Answer, weights: Any) -> Answer:
     """Return how far the answer would move if these influences were added to it."""
 
     def total(leaf: jax.Array) -> jax.Array:
@@ -61,6 +61,7 @@ def in_the_tails(
         :, : POINTS * has_ends
     ]
     rule = np.concatenate([far, near, near], 1)
+    shortfall = float(plan.draws) / plan.taken  # a run that stopped early has reached less far
     part = np.repeat([0, 1, 2], [far.shape[1], near.shape[1], near.shape[1]])
 
     def evaluate(
@@ -78,16 +79,16 @@ def in_the_tails(
 
     repeated = np.arange(len(part)) - (part == 2) * near.shape[1]
     tails, keys = spare_points(key, repeated, dimension)
-    nodes = rule[0].astype(np.int32), rule[1].astype(tails.dtype), part == 2
+    depths = rule[1].astype(tails.dtype) * jnp.where(part == 0, shortfall, 1)
+    nodes = rule[0].astype(np.int32), depths, part == 2
     influences = map_points(evaluate, footprint, tails, keys, *nodes)
 
     def moved(leaf: jax.Array) -> jax.Array:
         before, after = jnp.split(leaf[far.shape[1] :], 2)
         return after - before
 
-    unreached = _shift(
-        problem, answer, jax.tree.map(lambda x: x[: far.shape[1]], influences), far[2]
-    )
+    outermost = jax.tree.map(lambda x: x[: far.shape[1]], influences)
+    unreached = _shift(problem, answer, outermost, far[2].astype(tails.dtype) * shortfall)
     if not has_ends:
         return unreached, None
     return unreached, _shift(problem, answer, jax.tree.map(moved, influences), near[2])

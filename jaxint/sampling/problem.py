@@ -1,6 +1,7 @@
 """What every sampling estimator averages, for one point."""
 
 import functools
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -32,7 +33,8 @@ class Problem:
     """The mean of ``f`` under ``dist``, or under ``target`` with ``dist`` as the proposal.
 
     ``f`` and ``target`` are pytrees. ``target`` is a distribution or a log density. With ``log``,
-    ``f`` returns logs and the log of the mean is wanted.
+    ``f`` returns logs and the log of the mean is wanted. With a ``control``, the values are a pair:
+    ``f`` less the control's correction, and that correction.
     """
 
     dist: Distribution
@@ -42,6 +44,7 @@ class Problem:
     self_normalized: bool = field(default=False, metadata={"static": True})
     log: bool = field(default=False, metadata={"static": True})
     checks_gradient: bool = field(default=True, metadata={"static": True})
+    control: Any = None
 
     def prepared(self, draws: int) -> "Problem":
         """Do the set-up that pays off over this many draws."""
@@ -63,8 +66,20 @@ class Problem:
         return footprint_of(self.terms, *self.example())
 
     def output(self) -> PyTree:
-        """Return the shape and dtype of each leaf of the result of ``f``."""
-        return None if self.f is None else self.f.output
+        """Return the shape and dtype of each leaf of the values."""
+        output = None if self.f is None else self.f.output
+        return output if self.control is None else (output, output)
+
+    def uncontrolled(self) -> "Problem":
+        """Return the problem of ``f`` alone, which has the same answer."""
+        return replace(self, control=None)
+
+    def values(self, x: PyTree) -> PyTree:
+        """Return what is averaged at a point."""
+        if self.control is None:
+            return None if self.f is None else self.f(x)
+        correction = self.control(x)
+        return jax.tree.map(jnp.subtract, self.f(x), correction), correction
 
     def example(self) -> tuple[jax.Array, jax.Array]:
         """Return the tails and key of some point, for tracing."""
@@ -84,9 +99,9 @@ class Problem:
     def terms_at(self, x: PyTree, log_proposal: Any) -> Terms:
         """Evaluate at a point that was drawn with the given log density."""
         if self.target is None:
-            return Terms(None, self.f(x))
+            return Terms(None, self.values(x))
         log_target = self.target.log_prob if isinstance(self.target, Distribution) else self.target
-        return Terms(log_target(x) - log_proposal, None if self.f is None else self.f(x))
+        return Terms(log_target(x) - log_proposal, self.values(x))
 
     def screen(self, terms: Terms) -> tuple[Terms, jax.Array, jax.Array]:
         """Return terms that are safe to add, whether the point counts, and whether it is faulty.
@@ -113,6 +128,24 @@ class Problem:
             jax.tree.map(lambda leaf: jnp.where(counts, leaf, -jnp.inf), terms.log_weight),
             jax.tree.map(lambda leaf: jnp.where(counts, leaf, nothing), terms.values),
         )
+
+    def merged(self, first: Terms, second: Terms) -> Terms:
+        """Return the terms of one draw that stands for the average of two screened points."""
+        log_weight, log_shares = None, (math.log(0.5), math.log(0.5))
+        if first.log_weight is not None:
+            total = jnp.logaddexp(first.log_weight, second.log_weight)
+            level = jnp.where(total > -jnp.inf, total, 0)
+            log_shares = first.log_weight - level, second.log_weight - level
+            log_weight = total + math.log(0.5)
+
+        def average(a: jax.Array, b: jax.Array) -> jax.Array:
+            if self.log:
+                return jnp.logaddexp(a + log_shares[0], b + log_shares[1])
+            if log_weight is None:
+                return a / 2 + b / 2
+            return a * jnp.exp(log_shares[0]) + b * jnp.exp(log_shares[1])
+
+        return Terms(log_weight, jax.tree.map(average, first.values, second.values))
 
     def summands(self, terms: Terms) -> PyTree:
         """Return the values, with their weights unless those divide out in a ratio."""

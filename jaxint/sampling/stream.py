@@ -1,6 +1,8 @@
 """The one loop that streams points through a problem, block by block."""
 
+from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -25,7 +27,7 @@ _NARROWEST = 8  # a block is sized as if a point were at least this wide: the ta
 
 
 class Marks(NamedTuple):
-    """For each replicate, the first index of each kind of point, or NOWHERE."""
+    """For each row, the first index of each kind of point, or NOWHERE."""
 
     faulty: jax.Array
     counted: jax.Array
@@ -43,7 +45,7 @@ class Totals(NamedTuple):
 
 def block_footprint(problem_footprint: int, plan: Plan) -> int:
     """Return the numbers that a block is reckoned to hold for each index."""
-    footprint = plan.replicates * max(problem_footprint, _NARROWEST)
+    footprint = plan.rows * max(problem_footprint, _NARROWEST)
     return footprint // 4 if plan.draws >= _LONG_RUN else footprint
 
 
@@ -57,7 +59,15 @@ def stream(key: jax.Array, problem: Problem, plan: Plan) -> Totals:
 
 
 def _fold(width: int, key: jax.Array, problem: Problem, plan: Plan) -> Totals:
-    points = Points.of(key, plan, problem.dist.dimension)
+    step = stepper(width, key, problem, plan)
+    return fold_blocks(step, no_totals(problem, plan), plan.length, width)
+
+
+def stepper(
+    width: int, key: jax.Array, problem: Problem, plan: Plan
+) -> Callable[[Totals, Any], Totals]:
+    """Return the function that adds to the totals the block that begins at an index."""
+    points, is_long = Points.of(key, plan, problem.dist.dimension), plan.draws > _SHORT_RUN
 
     # XLA repeats cheap work for each of its uses, but never a division. This one is by 1, in a
     # form that XLA cannot see through, so that the user's function runs once for each point.
@@ -65,36 +75,40 @@ def _fold(width: int, key: jax.Array, problem: Problem, plan: Plan) -> Totals:
 
     def step(totals: Totals, start: Any) -> Totals:
         index, inside = indices(start, width), points.inside(start, width)
-        terms = over_block(problem.terms, points.block(start, width))
+        terms = over_block(problem.terms, points.block(start, width), inlines=is_long)
 
         def carefully(terms: Terms) -> Totals:
             terms, marks = _screen(problem, terms, totals.marks, index, inside)
-            return _tally(problem, totals._replace(marks=marks), terms, start, inside)
+            return _tally(problem, plan, totals._replace(marks=marks), terms, start, inside)
 
         def quickly(terms: Terms) -> Totals:
             marks = totals.marks._replace(counted=jnp.minimum(totals.marks.counted, start))
-            return _tally(problem, totals._replace(marks=marks), terms, start, None)
+            return _tally(problem, plan, totals._replace(marks=marks), terms, start, None)
 
-        if plan.draws <= _SHORT_RUN:
+        if not is_long:
             return carefully(jax.tree.map(lambda leaf: leaf / one, terms))
         # In most blocks every point counts, which one sum shows.
         is_clean = jnp.isfinite(sum(jnp.sum(leaf) for leaf in jax.tree.leaves(terms)))
         is_clean &= start + np.uint32(width) <= plan.counts.min()
         return lax.cond(any_lane(~is_clean), carefully, quickly, terms)
 
+    return step
+
+
+def no_totals(problem: Problem, plan: Plan) -> Totals:
+    """Return the totals of no points."""
     kind = LogMoments if problem.log else Moments
     shapes, is_weighted = jax.tree.leaves(problem.output()), problem.target is not None
-    nowhere = jnp.full(plan.replicates, NOWHERE)
-    empty = Totals(
+    nowhere = jnp.full(plan.rows, NOWHERE)
+    return Totals(
         [kind.empty(leaf.shape, leaf.dtype, plan.replicates) for leaf in shapes],
         LogMoments.empty((), working_dtype(), plan.replicates) if is_weighted else None,
         pareto.empty_slots(plan, working_dtype()) if is_weighted else None,
         Marks(nowhere, nowhere, jnp.bool_(False)),
     )
-    return fold_blocks(step, empty, plan.length, width)
 
 
-def _each(function: Any, terms: Terms, *extras: jax.Array) -> Any:
+def _each(function: Any, terms: Terms, *extras: Any) -> Any:
     """Apply ``function(terms, *extras)`` to each point of a block."""
     leaves, structure = jax.tree.flatten((terms, *extras))
     batch = leaves[0].shape[-2:]
@@ -121,8 +135,11 @@ def _screen(
 
 
 def _tally(
-    problem: Problem, totals: Totals, terms: Terms, start: Any, inside: jax.Array | None
+    problem: Problem, plan: Plan, totals: Totals, terms: Terms, start: Any, inside: jax.Array | None
 ) -> Totals:
+    if plan.is_paired:
+        halves = [jax.tree.map(itemgetter(np.s_[..., row::2, :]), terms) for row in (0, 1)]
+        terms, inside = _each(problem.merged, *halves), None if inside is None else inside[::2]
     pairs = zip(totals.values, jax.tree.leaves(_each(problem.summands, terms)), strict=True)
     weights, slots = totals.weights, totals.slots
     if weights is not None and problem.is_ratio:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -97,7 +97,7 @@ class Moments:
         sums = self.centre * counts + self.unit * first
         return jnp.maximum(sums, 0), squares + self.centre**2 * counts.sum()
 
-    def spread(self, masses: jax.Array, squared_mass: jax.Array, draws: int) -> Spread:
+    def spread(self, masses: jax.Array, squared_mass: jax.Array, draws: Any) -> Spread:
         """Summarise, given each replicate's sum of weights and the sum of all squared weights."""
         sums, replicates = self.sums.value, len(masses)
         first, second, fourth, cross = sums.sum(-1)
@@ -112,7 +112,7 @@ class Moments:
         return Spread(
             mean=mean,
             replicates=mean[..., None] + residuals * (largest * replicates)[..., None],
-            point_error=largest * jnp.sqrt(scatter * (draws / max(draws - 1, 1))),
+            point_error=largest * jnp.sqrt(scatter * (draws / jnp.maximum(draws - 1, 1))),
             replicate_error=largest * jnp.sqrt(between),
             largest=largest,
             witnesses=jnp.where(fourth.real > 0, scatter**2 / fourth.real, 0),

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxint.core.arrays import floats, working_dtype
+from jaxint.core.arrays import corners, floats, working_dtype
 from jaxint.core.closure import Closure, trace
 from jaxint.core.estimate import Estimate
 from jaxint.quadrature.adaptive.driver import run, run_each, tolerance
@@ -133,13 +133,8 @@ def cubature(
         >>> print(f"{(8 * est.value) ** (2 / 3):.3f}")
         3.142
     """
-    low, high, points = floats(low, "low"), floats(high, "high"), floats(points, "points")
-    shapes = {low.shape, high.shape} - {()}
-    if len(shapes) != 1 or len(shape := shapes.pop()) != 1 or not shape[0]:
-        raise ValueError(
-            f"jaxint: low and high must be vectors of one length, but their shapes are {low.shape} "
-            f"and {high.shape}. Use quad for one variable."
-        )
+    limits, points = corners(low, high, "Use quad for one variable."), floats(points, "points")
+    shape = limits[0].shape
     if shape[0] > max(NODES):
         raise ValueError(
             f"jaxint: cubature takes at most {max(NODES)} dimensions, but this box has {shape[0]}. "
@@ -150,14 +145,13 @@ def cubature(
             f"jaxint: each of points must have {shape[0]} coordinates, but points has shape "
             f"{points.shape}."
         )
-    closure, ones = _traced(f, shape, args), np.ones(shape, low.dtype)
-    limits = (x if x.shape else x * ones for x in (low, high))
+    closure = _traced(f, shape, args)
     aim, method = (
         tolerance(rtol, atol, max_evals, _BOX_DEFAULTS if shape[0] > 2 else _PLANE_DEFAULTS),
         box_method(shape[0], closure),
     )
     return run(
-        "cubature", method, closure, tuple(limits), points.reshape(-1, *shape), aim, log, throw
+        "cubature", method, closure, limits, points.reshape(-1, *shape), aim, log, throw
     )
 
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxint.core.arrays import count, floats, is_traced, working_dtype
-from jaxint.core.closure import IS_NESTED, Closure
+from jaxint.core.arrays import count, is_traced, tolerance_of, working_dtype
+from jaxint.core.closure import IS_NESTED, Closure, check_real_logs
 from jaxint.core.compiling import Effort, compiled
 from jaxint.core.estimate import Estimate
 from jaxint.core.status import Status
@@ -24,19 +24,10 @@ def tolerance(
 ) -> Tolerance:
     """Check the options; the defaults are ``rtol`` in float64 and in float32, and ``max_evals``."""
     dtype = working_dtype()
-    rtol = floats(defaults[dtype != np.float64] if rtol is None else rtol, "rtol")
-    atol = floats(atol, "atol") if is_traced(atol) else _at_least_tiny(atol, dtype)
-    for name, value in (("rtol", rtol), ("atol", atol)):
-        if value.shape or not (is_traced(value) or 0 <= np.asarray(value) < np.inf):
-            raise ValueError(f"jaxint: {name} must be one number, zero or more, but it is {value}.")
+    rtol = tolerance_of(defaults[dtype != np.float64] if rtol is None else rtol, "rtol")
+    atol = tolerance_of(atol, "atol")
     budget = min(count(defaults[2] if max_evals is None else max_evals, "max_evals"), 2**62)
     return Tolerance(rtol, atol, np.array(np.finfo(dtype).eps), np.array(budget, dtype))
-
-
-def _at_least_tiny(atol: Any, dtype: np.dtype) -> Any:
-    """Keep a positive ``atol`` positive in float32."""
-    rounded = floats(atol, "atol")
-    return np.where(np.asarray(atol) > 0, np.maximum(rounded, np.finfo(dtype).tiny), rounded)
 
 
 def run(
@@ -50,8 +41,8 @@ def run(
     throw: bool,
 ) -> Estimate:
     """Integrate the user's function."""
-    if log and any(leaf.dtype.kind == "c" for leaf in jax.tree.leaves(closure.output)):
-        raise TypeError("jaxint: with log=True, f must return real logs, but it is complex.")
+    if log:
+        check_real_logs(closure)
     is_bounded = not is_traced(limits) and all(np.isfinite(np.asarray(x)).all() for x in limits)
     call = Call(caller, method, bool(throw), IS_NESTED.value, is_bounded)
     shape = limits[1].shape if method.has_many_limits else ()

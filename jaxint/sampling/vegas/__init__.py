@@ -1,0 +1,1 @@
+"""VEGAS: importance sampling over a box, through a separable map that is trained first."""
