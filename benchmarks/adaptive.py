@@ -48,7 +48,7 @@ def _our_vegas(f, dimension, n, seed):
 
 
 def vegas_efficiency(n=10**6, runs=12):
-    """Plain calls of ``vegas`` in float64, with training. The peer has its best of four settings."""
+    """Plain calls of ``vegas`` in float64, with training, against the best of four settings."""
     jax.config.update("jax_enable_x64", True)
     rows = []
     for name, (build, dimensions) in PEAKS.items():
@@ -102,7 +102,9 @@ def _qmcpy(rule, f, is_normal, dimension, seed):
     measure = qmcpy.Gaussian(sampler) if is_normal else qmcpy.Uniform(sampler)
     with warnings.catch_warnings(action="ignore"):
         try:
-            value, data = criterion(qmcpy.CustomFun(measure, f), abs_tol=0, rel_tol=RTOL).integrate()
+            value, data = criterion(
+                qmcpy.CustomFun(measure, f), abs_tol=0, rel_tol=RTOL
+            ).integrate()
         except qmcpy.util.ParameterError:  # Its lattice has 2**20 points.
             return np.nan, np.nan
     return float(np.squeeze(value)), data.n_total
@@ -124,7 +126,9 @@ def to_tolerance(runs=3):
     for name, (f, on_host, is_normal, dimension) in cases.items():
         dist = (jaxint.Normal if is_normal else jaxint.Uniform)(np.zeros(dimension), 1)
         peer = partial(_qmcpy, f=on_host, is_normal=is_normal, dimension=dimension)
-        rules = {r: lambda s, r=r, peer=peer: peer(r, seed=s) for r in ("net", "lattice", "replicated")}
+        rules = {
+            r: lambda s, r=r, peer=peer: peer(r, seed=s) for r in ("net", "lattice", "replicated")
+        }
         first = {rule: t for rule, (t, x) in _trials(rules, 1).items() if np.isfinite(x).all()}
         best = min(first, key=first.get)
         _ours(f, dist, 0)

@@ -48,4 +48,6 @@ def genz(family, dimension, seed, xp=jnp):
         truth = np.prod((2 - np.exp(-c * w) - np.exp(-c * (1 - w))) / c)
         return lambda x: xp.exp(-inner(abs(x - w), c)), truth
     truth = np.prod(np.expm1(c * np.append(w[:2], np.ones(dimension - 2))) / c)
-    return lambda x: xp.where((x[..., 0] < w[0]) & (x[..., 1] < w[1]), xp.exp(inner(x, c)), 0), truth
+    return lambda x: xp.where(
+        (x[..., 0] < w[0]) & (x[..., 1] < w[1]), xp.exp(inner(x, c)), 0
+    ), truth

@@ -139,9 +139,27 @@ class _Interpreter:
         if name == "gather" and not batched[0]:
             # The axis of an index's own components must come last.
             return bind(eqn, first, jnp.moveaxis(operands[1], eqn.invars[1].aval.ndim - 1, -1))[0]
+        if name == "dot_general":
+            return self.product(eqn, operands, batched)
         if name in _REDUCTIONS and not self.differentiable:
             return _unrolled(_REDUCTIONS[name], first, tuple(parameters["axes"]))
         return None
+
+    def product(self, eqn: JaxprEqn, operands: list[Any], batched: list[bool]) -> Any:
+        """Multiply a point's vector by another, or by a fixed matrix; for all else return None."""
+        (left, right), shared = eqn.params["dimension_numbers"]
+        ranks = [var.aval.ndim for var in eqn.invars]
+        kinds = {var.aval.dtype for var in (*eqn.invars, *eqn.outvars)}
+        if len(left) != 1 or shared[0] or len(kinds) > 1 or kinds.pop().kind not in "fc":
+            return None
+        if ranks == [1, 1] and eqn.invars[0].aval.size <= _SHORT and not self.differentiable:
+            terms = [_spread(x, eqn.invars[0].aval.shape, self.batch) for x in operands]
+            return _unrolled(lax.add, lax.mul(*terms), (0,))
+        own = batched.index(True)
+        if all(batched) or ranks[own] != 1:
+            return None
+        axes = ((left, right)[1 - own], (0,)), ((), ())
+        return lax.dot_general(operands[1 - own], operands[own], axes, eqn.params["precision"])
 
 
 def _unrolled(combine: Any, terms: jax.Array, axes: tuple[int, ...]) -> jax.Array | None:

@@ -31,7 +31,7 @@ class Bins(NamedTuple):
 
     @property
     def width(self) -> jax.Array:
-        """Not stored: XLA would join a look-up with one use to the integrand, and not vectorise."""
+        """Not stored: XLA would fuse a look-up with one use into f, and not vectorise it."""
         return self.stop - self.start
 
 

@@ -22,18 +22,23 @@ FEW_WITNESSES = 1.5  # how much wider an error must be to stand on fewer
 _BEARABLE = 0.02  # the largest error, in nats or as a share, that may rest on such allowances
 _FAR_TAIL = 10  # errors' worth of unreached tail past which the error bar is void
 _STOPPED = 1.1  # a run to a tolerance tends to stop when its few scramblings agree by chance
+_UNSEEN_STEP = 1 / 32  # the share of the allowance for a step that always stays
 _STRAYED = 7  # errors by which a control's average must miss its mean for that to be wrong
 _MISSED = 1e-3  # the share of the integral outside the support past which there is no answer
 
 
 class Reading(NamedTuple):
-    """One array of estimates. ``scale`` is the size against which a shift in it is judged."""
+    """One array of estimates. ``scale`` is the size against which a shift in it is judged.
+
+    ``step`` is the most that one point could add by crossing a step that Sobol' points hide.
+    """
 
     value: jax.Array
     error: jax.Array
     status: jax.Array
     replicates: jax.Array
     scale: jax.Array
+    step: jax.Array
 
 
 class Readings(NamedTuple):
@@ -78,15 +83,17 @@ def _judge_weights(normalizer: Reading, is_heavy: jax.Array, is_defensive: bool)
     A defensive proposal bounds the weights, so there a few that are still a small part of the total
     only widen the error.
     """
-    error, is_dominated = normalizer.error, normalizer.status == Status.HEAVY_TAIL
+    is_dominated = normalizer.status == Status.HEAVY_TAIL
     collapsed = is_dominated
     if is_defensive:
-        error *= jnp.where(is_dominated, FEW_WITNESSES, 1)
-        collapsed &= error > _BEARABLE
+        widening = jnp.where(is_dominated, FEW_WITNESSES, 1)
+        error, step = widening * normalizer.error, widening * normalizer.step
+        normalizer = normalizer._replace(error=error, step=step)
+        collapsed &= jnp.hypot(error, 2 * step) > _BEARABLE
     collapsed |= is_heavy | (normalizer.value == -jnp.inf)
     status = jnp.where(is_dominated, 0, normalizer.status)
     status = jnp.maximum(status, flag(collapsed, Status.COLLAPSED_WEIGHTS))
-    return normalizer._replace(error=error, status=status)
+    return normalizer._replace(status=status)
 
 
 def _reading(spread: Spread, plan: Plan, trait: Trait, noise: Any = 1.0) -> Reading:
@@ -94,9 +101,7 @@ def _reading(spread: Spread, plan: Plan, trait: Trait, noise: Any = 1.0) -> Read
     eps = np.finfo(spread.size.dtype).eps
     deviation, size = spread.largest * plan.taken, jnp.abs(spread.mean)
     if plan.is_sobol:
-        # Across a step, the scramblings often agree exactly and are all off by part of a point.
-        between = spread.replicate_error * (1 if plan.reached is None else _STOPPED)
-        error = jnp.hypot(between, 2 * spread.largest)
+        error = spread.replicate_error * (1 if plan.reached is None else _STOPPED)
     else:
         error = spread.point_error
     error += 2 * eps * noise * spread.size
@@ -115,7 +120,8 @@ def _reading(spread: Spread, plan: Plan, trait: Trait, noise: Any = 1.0) -> Read
         status = jnp.where(spread.size == 0, Status.NO_VARIATION.value, status)
     if trait and plan.draws < _WITNESSES:
         status = jnp.full_like(status, Status.TOO_FEW_DRAWS.value)
-    return Reading(spread.mean, error, status, spread.replicates, spread.size)
+    step = spread.largest * plan.is_sobol
+    return Reading(spread.mean, error, status, spread.replicates, spread.size, step)
 
 
 def _log_reading(tally: LogMoments, counts: jax.Array, plan: Plan, trait: Trait) -> Reading:
@@ -128,6 +134,7 @@ def _log_reading(tally: LogMoments, counts: jax.Array, plan: Plan, trait: Trait)
         linear.status,
         tally.peak[..., None] + jnp.log(jnp.maximum(linear.replicates, 0)),
         jnp.ones_like(linear.value),
+        jnp.where(linear.value > 0, linear.step / linear.value, 0),
     )
 
 
@@ -142,6 +149,7 @@ def _divided(reading: Reading, normalizer: Reading, is_log: bool) -> Reading:
         value=reading.value - normalizer.value,
         error=reading.error + normalizer.error,
         replicates=reading.replicates - below,
+        step=reading.step + normalizer.step,
     )
 
 
@@ -149,6 +157,34 @@ def _widened(reading: Reading, shift: jax.Array, doubt: jax.Array) -> Reading:
     """Allow for a part of the integral that the points left out."""
     error = jnp.hypot(reading.error, jnp.where(jnp.isnan(shift), math.inf, shift))
     return reading._replace(error=error, status=jnp.where(reading.status, reading.status, doubt))
+
+
+def allow_for_steps(
+    problem: Problem, readings: Readings, traits: list[Trait], found: Answer | None
+) -> Readings:
+    """Widen the errors: across a step, scramblings often agree and are all off by part of a point.
+
+    The step may be as high as the largest deviation. Where the jaxpr shows no jump, and lines along
+    the axes have ``found`` less, most of that allowance is dropped.
+    """
+
+    def allow(reading: Reading, seen: Any) -> Reading:
+        step = reading.step
+        if seen is not None:
+            step = jnp.fmin(step, jnp.maximum(seen, _UNSEEN_STEP * step))
+        return reading._replace(error=jnp.hypot(reading.error, 2 * step))
+
+    normalizer, weights = readings.log_normalizer, found and found.log_normalizer
+    seen: Any = [None] * len(traits) if found is None else jax.tree.leaves(found.value)
+    if found and problem.log and problem.self_normalized:
+        seen = [each + weights for each in seen]
+    values = [
+        allow(reading, None if Trait.JUMPS in trait else each)
+        for reading, trait, each in zip(readings.values, traits, seen, strict=True)
+    ]
+    return readings._replace(
+        values=values, log_normalizer=normalizer and allow(normalizer, weights)
+    )
 
 
 def allow_for_tails(
@@ -162,7 +198,8 @@ def allow_for_tails(
             reading = _widened(
                 reading, 4 * near, flag(4 * near > _BEARABLE * reading.scale, Status.UNRESOLVED)
             )
-        return _widened(reading, far, flag(~(far <= _FAR_TAIL * reading.error), status))
+        is_slight = far <= _FAR_TAIL * jnp.maximum(reading.error, 2 * reading.step)
+        return _widened(reading, far, flag(~is_slight, status))
 
     nears = [None] * len(readings.values) if rounded is None else jax.tree.leaves(rounded.value)
     rows = zip(readings.values, jax.tree.leaves(unreached.value), nears, strict=True)

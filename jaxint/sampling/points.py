@@ -219,9 +219,7 @@ def indices(start: Any, width: int) -> jax.Array:
     return (start + lax.iota(np.uint32, width))[None]
 
 
-def over_block(
-    function: Any, block: Block, *extras: jax.Array, **options: bool
-) -> Any:
+def over_block(function: Any, block: Block, *extras: jax.Array, **options: bool) -> Any:
     """Apply ``function(tails, key, *extras)`` to each point; results end in (row, index).
 
     The options are those of ``over_last_axes``.

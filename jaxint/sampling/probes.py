@@ -2,13 +2,15 @@
 
 import math
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import ndtr
 
-from jaxint.core.arrays import PyTree
+from jaxint.core.arrays import PyTree, working_dtype
 from jaxint.core.batching import map_points
 from jaxint.distributions.base import Distribution
 from jaxint.distributions.supports import Integers, Interval, is_set
@@ -17,6 +19,8 @@ from jaxint.sampling.problem import Answer, Problem, Terms
 
 POINTS = 256
 _DEPTH = 25.0  # how far past the sample's reach to look, in nats of tail probability
+_LINE = 32  # the points on a line along one coordinate
+_MOST_LINES = 128
 _STRETCHES = (1 / 16, 1.0, 8.0, 64.0)
 
 
@@ -47,22 +51,41 @@ def _into_tails(dimension: int, points: int, start: float, depth: float) -> np.n
     )
 
 
-def in_the_tails(
-    key: jax.Array, problem: Problem, plan: Plan, answer: Answer, footprint: int
-) -> tuple[Answer, Answer | None]:
-    """Send one coordinate at a time into its tails, and return two shifts in the answer.
+class Axes(NamedTuple):
+    """Three shifts in the answer, found by moving one coordinate at a time."""
 
-    The first is what the tails add from so far out that a sample is unlikely to have been there.
-    The second comes of moving the draws that rounding holds against an end a little further in.
-    """
-    dimension, has_ends = problem.dist.dimension, problem.dist.has_ends
+    unreached: Answer  # what the tails add from so far out that a sample is unlikely to be there
+    rounded: Answer | None  # from moving in the draws that rounding holds against an end
+    steps: Answer | None  # from one point's crossing the steepest step on a line
+
+
+def _lines(problem: Problem, plan: Plan) -> int:
+    """Return how many coordinates to follow in search of steps: all, where that pays, or none."""
+    dimension = problem.dist.dimension
+    is_cheap = dimension <= min(_MOST_LINES, plan.draws // (8 * _LINE))
+    return dimension * (plan.is_sobol and is_cheap and not problem.dist.is_defensive)
+
+
+def along_axes(
+    key: jax.Array, problem: Problem, plan: Plan, answer: Answer, footprint: int
+) -> Axes:
+    """Send each coordinate into its tails, up to its ends, and across its whole range."""
+    dimension, has_ends, lines = (
+        problem.dist.dimension,
+        problem.dist.has_ends,
+        _lines(problem, plan),
+    )
     far = _into_tails(dimension, POINTS, 1 / (2 * dimension * plan.draws), _DEPTH)
     near = _into_tails(dimension, POINTS // 2, 0.5, math.log(plan.draws) + 4)[
         :, : POINTS * has_ends
     ]
-    rule = np.concatenate([far, near, near], 1)
+    sizes = [far.shape[1], near.shape[1], near.shape[1], lines * _LINE]
+    part, dtype = np.repeat(np.arange(4), sizes), working_dtype()
     shortfall = float(plan.draws) / plan.taken  # a run that stopped early has reached less far
-    part = np.repeat([0, 1, 2], [far.shape[1], near.shape[1], near.shape[1]])
+    scores = jnp.sqrt(2 * jnp.log(plan.taken)) * np.linspace(-1, 1, _LINE, dtype=dtype)
+    line = -jnp.sign(scores) * ndtr(-jnp.abs(scores))
+    depths = [far[1].astype(dtype) * shortfall, np.tile(near[1], 2), jnp.tile(line, lines)]
+    coordinates = [far[0], np.tile(near[0], 2), np.repeat(np.arange(lines), _LINE)]
 
     def evaluate(
         tails: jax.Array,
@@ -77,21 +100,28 @@ def in_the_tails(
         own = _influence(problem, problem.terms_at(*drawn), answer)
         return jax.tree.map(jnp.subtract, own, problem.mean_influence(answer))
 
-    repeated = np.arange(len(part)) - (part == 2) * near.shape[1]
-    tails, keys = spare_points(key, repeated, dimension)
-    depths = rule[1].astype(tails.dtype) * jnp.where(part == 0, shortfall, 1)
-    nodes = rule[0].astype(np.int32), depths, part == 2
-    influences = map_points(evaluate, footprint, tails, keys, *nodes)
+    # The other coordinates are random, but stay put along a line and between moved twins.
+    others = np.arange(len(part)) - (part == 2) * sizes[1]
+    others[part == 3] = others[part == 3][::_LINE].repeat(_LINE)
+    tails, keys = spare_points(key, others, dimension)
+    nodes = np.concatenate(coordinates).astype(np.int32), jnp.concatenate(depths, dtype=dtype)
+    influences = map_points(evaluate, footprint, tails, keys, *nodes, part == 2)
+    outermost, before, after, profiles = (
+        jax.tree.map(itemgetter(slice(stop - size, stop)), influences)
+        for size, stop in zip(sizes, np.cumsum(sizes), strict=True)
+    )
 
-    def moved(leaf: jax.Array) -> jax.Array:
-        before, after = jnp.split(leaf[far.shape[1] :], 2)
-        return after - before
+    def step(profile: jax.Array) -> jax.Array:
+        # Fourth differences are at least as high as a step, and all but vanish where f is smooth.
+        bumps = jnp.diff(profile.reshape(lines, _LINE, *profile.shape[1:]), 4, 1)
+        return jnp.abs(bumps).max((0, 1)) / plan.taken
 
-    outermost = jax.tree.map(lambda x: x[: far.shape[1]], influences)
-    unreached = _shift(problem, answer, outermost, far[2].astype(tails.dtype) * shortfall)
-    if not has_ends:
-        return unreached, None
-    return unreached, _shift(problem, answer, jax.tree.map(moved, influences), near[2])
+    moved = jax.tree.map(jnp.subtract, after, before)
+    return Axes(
+        _shift(problem, answer, outermost, far[2].astype(dtype) * shortfall),
+        _shift(problem, answer, moved, near[2]) if has_ends else None,
+        jax.tree.map(step, profiles) if lines else None,
+    )
 
 
 class Outside(NamedTuple):

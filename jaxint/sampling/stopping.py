@@ -38,7 +38,9 @@ def aim_of(rtol: Any, atol: Any) -> Aim | None:
     if rtol is None and atol is None:
         return None
     named = {"rtol": rtol, "atol": atol}
-    return Aim(*(tolerance_of(0 if given is None else given, name) for name, given in named.items()))
+    return Aim(
+        *(tolerance_of(0 if given is None else given, name) for name, given in named.items())
+    )
 
 
 @compiled()
@@ -65,7 +67,7 @@ def _looks(plan: Plan, width: int) -> np.ndarray:
 def _until(
     width: int, footprint: int, key: jax.Array, problem: Problem, plan: Plan, aim: Aim
 ) -> Survey:
-    """Every lane of a ``vmap`` follows the same looks, and keeps the first one that ends its run."""
+    """Every lane of a ``vmap`` follows the same looks, and keeps the first that ends its run."""
     step, looks = stepper(width, key, problem, plan), jnp.asarray(_looks(plan, width))
 
     @jax.jit

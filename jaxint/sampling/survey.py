@@ -10,6 +10,7 @@ from jaxint.sampling import probes
 from jaxint.sampling.assess import (
     Readings,
     allow_for_control,
+    allow_for_steps,
     allow_for_support,
     allow_for_tails,
     assess,
@@ -31,11 +32,16 @@ class Survey(NamedTuple):
 
 def survey(footprint: int, key: jax.Array, problem: Problem, plan: Plan, totals: Totals) -> Survey:
     """Read the totals, and allow for what lies where the points do not go."""
-    readings, missed = assess(problem, plan, totals, _traits(problem)), None
+    kinds = _traits(problem)
+    readings, missed, axes = assess(problem, plan, totals, kinds), None, None
     answer = gathered(problem, readings, "value")
     if plan.draws * plan.copies >= SOBOL_FROM and problem.dist.dimension:
-        shifts = probes.in_the_tails(key, problem, plan, answer, footprint)
-        readings = allow_for_tails(problem, readings, *shifts)
+        axes = probes.along_axes(key, problem, plan, answer, footprint)
+    if plan.is_sobol:
+        steps = None if axes is None or problem.dist.may_repeat else axes.steps
+        readings = allow_for_steps(problem, readings, kinds, steps)
+    if axes is not None:
+        readings = allow_for_tails(problem, readings, axes.unreached, axes.rounded)
     if problem.target is not None:
         outside = probes.outside_support(key, problem, plan, answer, footprint)
         if outside is not None:

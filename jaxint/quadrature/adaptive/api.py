@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxint.core.arrays import corners, floats, working_dtype
 from jaxint.core.closure import Closure, trace
@@ -150,9 +149,7 @@ def cubature(
         tolerance(rtol, atol, max_evals, _BOX_DEFAULTS if shape[0] > 2 else _PLANE_DEFAULTS),
         box_method(shape[0], closure),
     )
-    return run(
-        "cubature", method, closure, limits, points.reshape(-1, *shape), aim, log, throw
-    )
+    return run("cubature", method, closure, limits, points.reshape(-1, *shape), aim, log, throw)
 
 
 def _traced(f: Callable[..., Any], shape: tuple[int, ...], args: Any) -> Closure:

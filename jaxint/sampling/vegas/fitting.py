@@ -53,7 +53,9 @@ def schedule(n: int, width: int, is_bounded: bool, is_budget: bool) -> Schedule:
     climb = Course(_CLIMB_ROUNDS * (size >= 256), min(size // 4, 4096), purpose=103)
     draws = min(n, _LIKELY_DRAWS) if is_budget else n
     scan = 0 if is_bounded or size < 128 else min(size, 4096)
-    return Schedule(scan, Course(rounds, size, purpose=102), climb, min(max(size // 4, 8), 128), draws)
+    return Schedule(
+        scan, Course(rounds, size, purpose=102), climb, min(max(size // 4, 8), 128), draws
+    )
 
 
 class _Review(NamedTuple):
@@ -70,7 +72,7 @@ class _Review(NamedTuple):
 def fit(
     key: jax.Array, box: Separable, integrand: Integrand, plan: Schedule, aim: Aim | None
 ) -> tuple[Separable, Any]:
-    """Return the map, and the mass that it leaves out of each number, if any. Neither has a slope."""
+    """Return the map, and the mass that it leaves out of each number. Neither has derivatives."""
     review = _trained(plan, key, box, integrand)
     knots, left_out = either(review.is_neglectful, _Mender(plan), key, box, integrand, review, aim)
     return box.through(knots), left_out
@@ -83,13 +85,17 @@ def _trained(plan: Schedule, key: jax.Array, box: Separable, integrand: Integran
         trained = train(key, box, integrand, plan.training, plan.bins, partial(whole, box, scale))
         return _review(box, scale, trained, plan)
 
-    return in_chunks(run, room(box, lax.stop_gradient(integrand), plan.training))(key, box, integrand)
+    return in_chunks(run, room(box, lax.stop_gradient(integrand), plan.training))(
+        key, box, integrand
+    )
 
 
 def _review(box: Separable, scale: jax.Array, trained: Trained, plan: Schedule) -> _Review:
     knots, masses, usual, x, sizes = trained
     limits = jnp.maximum(masses + math.log(plan.draws / 1000), usual + math.log(30))
-    densities = over_last_axes(box.through(knots).prepared(1).log_density, [x], x.shape[1:], inlines=True)
+    densities = over_last_axes(
+        box.through(knots).prepared(1).log_density, [x], x.shape[1:], inlines=True
+    )
     excess = jnp.max(jnp.where(sizes > -jnp.inf, sizes - limits[:, None], -jnp.inf), 0) - densities
     excess = jnp.where(jnp.isnan(excess), -jnp.inf, excess)
     is_neglectful = (excess.max() > 0) & bool(plan.climb.rounds)
@@ -110,7 +116,9 @@ class _Mender(NamedTuple):
 
 
 @compiled(0, effort=Effort.SOME)
-def _mended(plan: Schedule, key: jax.Array, box: Separable, integrand: Integrand, *rest: Any) -> Any:
+def _mended(
+    plan: Schedule, key: jax.Array, box: Separable, integrand: Integrand, *rest: Any
+) -> Any:
     size = room(box, lax.stop_gradient(integrand), plan.climb)
     return in_chunks(partial(_mend, plan), size)(key, box, integrand, *rest)
 

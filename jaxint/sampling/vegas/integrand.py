@@ -79,7 +79,9 @@ class Integrand:
 
     def at(self, x: jax.Array) -> PyTree:
         """Return ``f`` at a point of the map."""
-        return self.f((x if self.shift is None else self.shift + self.stretch * x).reshape(self.shape))
+        return self.f(
+            (x if self.shift is None else self.shift + self.stretch * x).reshape(self.shape)
+        )
 
     def __call__(self, cell: tuple[jax.Array, jax.Array]) -> PyTree:
         x, volume = cell

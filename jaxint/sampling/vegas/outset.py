@@ -19,7 +19,7 @@ _ZOOM = 32.0
 
 
 class Outset(NamedTuple):
-    """On each axis, a Cauchy distribution cut to the box. It is even if it is far wider than that."""
+    """On each axis, a Cauchy distribution cut to the box. A far wider one is even."""
 
     centre: jax.Array
     scale: jax.Array

@@ -104,7 +104,12 @@ def train(
 
 
 def _evaluate(
-    now: Separable, first: Outset, integrand: Integrand, screen: Any, tails: jax.Array, key: jax.Array
+    now: Separable,
+    first: Outset,
+    integrand: Integrand,
+    screen: Any,
+    tails: jax.Array,
+    key: jax.Array,
 ) -> Sample:
     x, slopes = now.place(tails)
     sizes = screen(x, integrand.log_sizes(x))
