@@ -16,7 +16,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from jaxint.core.arrays import PyTree, is_traced
+from jaxint.core.arrays import PyTree, is_traced, read
 
 
 @jax.tree_util.register_dataclass
@@ -60,9 +60,7 @@ class Lanes:
             rest = lax.div(rest, np.array(length, ids.dtype))
         digits = [rest, *digits[::-1]][: len(self.shape)]
         own = [
-            x.at[tuple(d for d, has in zip(digits, axes, strict=True) if has)].get(
-                mode="promise_in_bounds", wrap_negative_indices=False
-            )
+            read(x, tuple(d for d, has in zip(digits, axes, strict=True) if has))
             for x, axes in zip(self.leaves, self.axes, strict=True)
             if any(axes)
         ]

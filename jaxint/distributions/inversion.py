@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxint.core.arrays import working_dtype
+from jaxint.core.arrays import read, working_dtype
 from jaxint.distributions.gaussian import normal_quantile
 from jaxint.distributions.log_concave import HALF_LOG_2PI, Law, by_precision, horner
 
@@ -210,8 +210,5 @@ def interpolate(table: QuantileTable, tails: jax.Array) -> jax.Array:
     piece = jnp.clip(place.astype(jnp.int32), 0, table_size() - 1)
     row = piece + table_size() * np.arange(tails.size, dtype=np.int32).reshape(tails.shape)
     # Gathers of single numbers fuse with the arithmetic; a gather of whole rows does not.
-    left, *taylor = (
-        column.ravel().at[row].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        for column in table.pieces
-    )
+    left, *taylor = (read(column.ravel(), row) for column in table.pieces)
     return _with_ends(horner(taylor, score - left), tails)

@@ -38,7 +38,7 @@ class Bins(NamedTuple):
 class Separable(Distribution):
     """The map that ``vegas`` trains. On each axis, the bins between knots are equally likely.
 
-    The density is continuous. Toward an infinite end it falls as ``abs(x) ** -1.5``, or more slowly.
+    The density is continuous. Toward an infinite end it falls no faster than ``abs(x) ** -1.5``.
     """
 
     fields = ("low", "high", "knots", "bins")

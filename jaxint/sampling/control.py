@@ -63,16 +63,19 @@ class _Both:
 
 
 def with_control(
-    key: jax.Array, problem: Problem, plan: Plan, control: Any, args: tuple[Any, ...], n: int
+    key: jax.Array, problem: Problem, plan: Plan, control: Any, args: tuple[Any, ...], most: int
 ) -> tuple[Problem, Plan]:
-    """Fit a user's controls. Returns the controlled problem, and the plan less the pilot."""
+    """Fit a user's controls. Returns the controlled problem, and the plan less the pilot.
+
+    Together they take at ``most`` so many evaluations.
+    """
     if problem.f is None or problem.log:
         raise ValueError(
             "jaxint: a control is subtracted from the values of f, so it needs an f, and cannot go "
             "with log=True. Leave out one or the other."
         )
     g, mean = _read(control, draw_shape(problem.dist), args)
-    pilot, plan = _split(plan, len(mean), n)
+    pilot, plan = _split(plan, len(mean), most)
     if pilot is None:
         return problem, plan
     coefficients = _fit(key, replace(problem, f=_Both(problem.f, g)), pilot, mean)
@@ -94,9 +97,9 @@ def _read(control: Any, point: PyTree, args: tuple[Any, ...]) -> tuple[Closure, 
     means: list[Any] = []
 
     def joined(x: PyTree, *args: Any) -> jax.Array:
-        leaves, structure = jax.tree.flatten([g(x, *args) for g, _ in pairs])
-        outputs.extend(structure.unflatten([jax.typeof(leaf) for leaf in leaves]))
-        return jnp.concatenate([jnp.ravel(leaf) for leaf in leaves])
+        results = [g(x, *args) for g, _ in pairs]
+        outputs.extend(jax.tree.map(jax.typeof, results))
+        return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(results)])
 
     outputs: list[PyTree] = []
     g = trace(joined, point, args, "the control")
@@ -116,13 +119,12 @@ def _read(control: Any, point: PyTree, args: tuple[Any, ...]) -> tuple[Closure, 
 
 def _means(output: PyTree, mean: Any) -> list[Any]:
     """Return a flat mean for each leaf of a control. One number may stand for a whole array."""
-    leaves, structure = jax.tree.flatten(output)
-    shapes = [leaf.shape for leaf in leaves]
-    is_sequence = isinstance(output, tuple | list) and (
-        isinstance(mean, tuple | list) or getattr(mean, "ndim", 0)
-    )
+    structure: Any = jax.tree.structure(output)
+    shapes = [leaf.shape for leaf in jax.tree.leaves(output)]
+    is_row = isinstance(mean, tuple | list) or getattr(mean, "shape", ()) != ()
     try:
-        given = list(mean) if is_sequence else structure.flatten_up_to(mean)
+        is_spread = is_row and isinstance(output, tuple | list)
+        given = list(mean) if is_spread else structure.flatten_up_to(mean)
         arrays = [floats(each, "a control's mean") for each in given]
     except ValueError:
         arrays = []
@@ -135,18 +137,17 @@ def _means(output: PyTree, mean: Any) -> list[Any]:
     return [array.ravel() * np.ones(math.prod(shape), array.dtype) for array, shape in pairs]
 
 
-def _split(plan: Plan, controls: int, n: int) -> tuple[Plan | None, Plan]:
+def _split(plan: Plan, controls: int, most: int) -> tuple[Plan | None, Plan]:
     """Take a pilot's draws out of a plan. A plan of a few draws has none to spare."""
-    most = max(_PILOT, 32 * controls)
-    size = min(max(plan.draws // REPLICATES, 2 * math.isqrt(controls * plan.draws)), most)
-    size = min(size, plan.draws // 2)
+    size = max(plan.draws // REPLICATES, 2 * math.isqrt(controls * plan.draws))
+    size = min(size, max(_PILOT, 32 * controls), plan.draws // 2)
     if size < controls + 3:
         return None, plan
     draws, replicates = plan.draws - size, min(plan.replicates, plan.draws - size)
     if plan.is_sobol:
         # Nets stay whole. The pilot comes on top if the rounding of n leaves room for it.
-        room = (n if plan.draws * plan.copies < n else 1.069 * n) // plan.copies - size
-        replicates = min(plan.replicates, int(room) // plan.length)
+        room = max(most // plan.copies, plan.draws) - size
+        replicates = min(plan.replicates, room // plan.length)
         draws = replicates * plan.length
     pilot = Plan(False, size, min(size, REPLICATES), is_paired=plan.is_paired)
     return pilot, replace(plan, draws=draws, replicates=replicates, spent=pilot.evals)

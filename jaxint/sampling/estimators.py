@@ -14,9 +14,9 @@ from jaxint.distributions.joint import as_distribution, draw_shape
 from jaxint.sampling.control import with_control
 from jaxint.sampling.draws import check_room, weighted_draws
 from jaxint.sampling.driver import WeightedEstimate, estimate
-from jaxint.sampling.points import plan
+from jaxint.sampling.points import Plan, plan
 from jaxint.sampling.problem import Problem
-from jaxint.sampling.stopping import aim_of
+from jaxint.sampling.stopping import Aim, aim_of
 
 
 def monte_carlo(
@@ -72,9 +72,7 @@ def monte_carlo(
     integrand = _integrand(f, dist, args, log)
     problem = Problem(dist, integrand, None, "monte_carlo", False, log, _is_checked(gradient))
     aim = aim_of(rtol, atol)
-    layout = plan(n, method, dist.dimension, bool(antithetic), aim is not None)
-    if control is not None:
-        problem, layout = with_control(key, problem, layout, control, args, int(n))
+    problem, layout = _planned(key, problem, n, method, antithetic, control, args, aim)
     return estimate(key, problem, layout, throw, aim)
 
 
@@ -141,15 +139,31 @@ def importance(
             "jaxint: keep=True needs to know the number of draws, which a tolerance leaves open. "
             "Leave out rtol and atol."
         )
-    layout = plan(n, method, proposal.dimension, bool(antithetic), aim is not None)
-    if control is not None:
-        problem, layout = with_control(key, problem, layout, control, args, int(n))
+    problem, layout = _planned(key, problem, n, method, antithetic, control, args, aim)
     if not keep:
         return estimate(key, problem, layout, throw, aim)
     check_room(layout, proposal.dimension)
     result = estimate(key, problem, layout, throw)
     points, log_weights = weighted_draws(key, problem, layout)
     return replace(result, points=points, log_weights=log_weights)
+
+
+def _planned(
+    key: jax.Array,
+    problem: Problem,
+    n: int,
+    method: str,
+    antithetic: bool,
+    control: Any,
+    args: tuple[Any, ...],
+    aim: Aim | None,
+) -> tuple[Problem, Plan]:
+    """Lay out the points, and fit the controls if there are any."""
+    choice(antithetic, "antithetic", (False, True))
+    layout = plan(n, method, problem.dist.dimension, bool(antithetic), aim is not None)
+    if control is None:
+        return problem, layout
+    return with_control(key, problem, layout, control, args, int(n if aim else 1.069 * n))
 
 
 def _integrand(f: Callable[..., Any], dist: Any, args: tuple[Any, ...], log: bool) -> Closure:

@@ -89,7 +89,8 @@ def _until(
 
     empty = no_totals(problem, plan)
     blank = jax.tree.map(jnp.zeros_like, look.eval_shape(empty, looks[0]))
-    return lax.while_loop(lambda state: any_lane(~state[3]), advance, (0, empty, *blank))[2]
+    first: Any = (0, empty, *blank)
+    return lax.while_loop(lambda state: any_lane(~state[3]), advance, first)[2]
 
 
 def _progress(problem: Problem, seen: Survey, aim: Aim) -> Progress:

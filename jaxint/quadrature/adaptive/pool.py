@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxint.core.arrays import PyTree
+from jaxint.core.arrays import PyTree, read
 from jaxint.core.lanes import Lanes
 from jaxint.core.sums import Compensated
 from jaxint.quadrature.adaptive.problem import Problem, Tolerance
@@ -67,7 +67,7 @@ def lookup(table: jax.Array, ids: jax.Array) -> jax.Array:
     """Return rows of a table, along a last axis."""
     if len(table) == 1:
         return jnp.broadcast_to(table[0][..., None], (*table.shape[1:], len(ids)))
-    rows = table.at[ids].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    rows = read(table, ids)
     return jnp.moveaxis(rows, 0, -1)
 
 

@@ -77,7 +77,7 @@ def vegas(
         low, high = corners(low, high, "Give one limit for each axis.")
     closure = trace(f, jax.ShapeDtypeStruct(low.shape, working_dtype()), args, "f")
     box, integrand, factor = box_of(closure, low, high)
-    stages = schedule(n, low.size + integrand.size, box.is_bounded, aim is not None)
+    stages = schedule(n, low.size + integrand.size, aim is not None)
     layout = plan(n - stages.spent, "auto", low.size, is_budget=aim is not None)
     trained, left_out = fit(key, box, integrand, stages, aim)
     problem = Problem(Cells(trained), integrand, None, "vegas")

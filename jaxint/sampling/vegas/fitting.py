@@ -7,6 +7,7 @@ and weighs the peak. It is blended in, or if it is too light to repay that, adde
 """
 
 import math
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -30,8 +31,10 @@ _VISITS = 200  # how many draws a blended peak should get
 _LIKELY_DRAWS = 2**18  # what a run to a tolerance is reckoned to take
 
 
-class Schedule(NamedTuple):
-    """How ``n`` is spent. The climb is set aside whether or not it is needed."""
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Schedule:
+    """How ``n`` is spent. The scan and the climb are set aside whether or not they are needed."""
 
     scan: int
     training: Course
@@ -45,27 +48,27 @@ class Schedule(NamedTuple):
         return self.scan + sum(each.rounds * each.size for each in (self.training, self.climb))
 
 
-def schedule(n: int, width: int, is_bounded: bool, is_budget: bool) -> Schedule:
+def schedule(n: int, width: int, is_budget: bool) -> Schedule:
     """Set aside a quarter of ``n``, up to a limit. A point and its values are ``width`` numbers."""
     most = min(2**13 if is_budget else 2**16, max(2**22 // width, 256))
     size = 1 << max(min(n // (4 * _ROUNDS), most), 1).bit_length() - 1
     rounds = min(n // (4 * size), 2 * _ROUNDS) if size >= 16 else 0
     climb = Course(_CLIMB_ROUNDS * (size >= 256), min(size // 4, 4096), purpose=103)
     draws = min(n, _LIKELY_DRAWS) if is_budget else n
-    scan = 0 if is_bounded or size < 128 else min(size, 4096)
+    scan = min(size // 2, 2048) * (size >= 128)
     return Schedule(
         scan, Course(rounds, size, purpose=102), climb, min(max(size // 4, 8), 128), draws
     )
 
 
 class _Review(NamedTuple):
-    """A trained map, the log of the largest term that it can be trusted to meet, and the worst."""
+    """A trained map, and whether it neglects a point of the first round."""
 
     knots: jax.Array
     masses: jax.Array
     usual: jax.Array
-    limits: jax.Array
-    worst: Outset
+    limits: jax.Array  # the log of the largest term that its sample can be trusted to meet
+    worst: Outset  # the neighbourhood of the most neglected point
     is_neglectful: jax.Array
 
 
@@ -74,11 +77,11 @@ def fit(
 ) -> tuple[Separable, Any]:
     """Return the map, and the mass that it leaves out of each number. Neither has derivatives."""
     review = _trained(plan, key, box, integrand)
-    knots, left_out = either(review.is_neglectful, _Mender(plan), key, box, integrand, review, aim)
+    knots, left_out = either(review.is_neglectful, _mended, plan, key, box, integrand, review, aim)
     return box.through(knots), left_out
 
 
-@compiled(0)
+@compiled()
 def _trained(plan: Schedule, key: jax.Array, box: Separable, integrand: Integrand) -> _Review:
     def run(key: jax.Array, box: Separable, integrand: Integrand) -> _Review:
         scale = find_scale(key, box, integrand, plan.scan)
@@ -103,24 +106,20 @@ def _review(box: Separable, scale: jax.Array, trained: Trained, plan: Schedule) 
     return _Review(knots, masses, usual, limits, worst, is_neglectful)
 
 
-class _Mender(NamedTuple):
-    """The stage that ``either`` runs. It is hashable by value, so compiled programs are reused."""
-
-    plan: Schedule
-
-    def __call__(self, is_needed: bool, *args: Any) -> tuple[jax.Array, jax.Array]:
-        review: _Review = args[3]
-        if is_needed and self.plan.climb.rounds:
-            return _mended(self.plan, *args)
-        return review.knots, np.zeros(review.masses.shape, review.masses.dtype)  # type: ignore[return-value]
-
-
 @compiled(0, effort=Effort.SOME)
 def _mended(
-    plan: Schedule, key: jax.Array, box: Separable, integrand: Integrand, *rest: Any
-) -> Any:
+    is_needed: bool,
+    plan: Schedule,
+    key: jax.Array,
+    box: Separable,
+    integrand: Integrand,
+    review: _Review,
+    aim: Aim | None,
+) -> tuple[jax.Array, jax.Array]:
+    if not (is_needed and plan.climb.rounds):
+        return review.knots, jnp.zeros_like(review.masses)
     size = room(box, lax.stop_gradient(integrand), plan.climb)
-    return in_chunks(partial(_mend, plan), size)(key, box, integrand, *rest)
+    return in_chunks(partial(_mend, plan), size)(key, box, integrand, review, aim)
 
 
 def _mend(

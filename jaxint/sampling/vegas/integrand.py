@@ -58,8 +58,8 @@ class Integrand:
 
     f: Closure
     shape: tuple[int, ...] = field(metadata={"static": True})
-    shift: jax.Array | None
-    stretch: jax.Array | None
+    shift: Any  # None if the limits are known and in order
+    stretch: Any
     growth: Any  # of the volume
 
     @property
@@ -101,7 +101,8 @@ def box_of(f: Closure, low: Any, high: Any) -> tuple[Separable, Integrand, Any]:
         if np.any(np.isnan([low, high]) | (np.isinf(low) & (low == high))[None]):
             raise ValueError(f"jaxint: {LIMITS_RULE}, but they are {low} and {high}.")
     is_bounded = is_known and bool(np.isfinite([low, high]).all())
-    motion, factor = [None, None, one], one
+    motion: list[Any] = [None, None, one]
+    factor = one
     if not (is_known and np.all(low < high)):
         low, high, *motion, factor = _general_box(low, high)
     return Separable(low, high, None, shape, is_bounded), Integrand(f, shape, *motion), factor

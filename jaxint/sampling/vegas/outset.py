@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.scipy.special import logsumexp
 
-from jaxint.core.batching import map_points
+from jaxint.core.batching import any_lane, map_points
 from jaxint.core.elementary import vector_log
 from jaxint.core.structure import footprint_of
 from jaxint.distributions.separable import Separable
@@ -64,9 +65,15 @@ def around(box: Separable, point: jax.Array, scale: jax.Array) -> Outset:
 
 def find_scale(key: jax.Array, box: Separable, integrand: Integrand, evals: int) -> jax.Array:
     """Return the scale for infinite axes on which a few points find the most mass."""
+    one = jnp.ones((), box.low.dtype)
+    if box.is_bounded or not evals:
+        return one
+    is_open = any_lane(jnp.isinf(box.high - box.low).any())
+    return lax.cond(is_open, lambda: _scan(key, box, integrand, evals), lambda: one)
+
+
+def _scan(key: jax.Array, box: Separable, integrand: Integrand, evals: int) -> jax.Array:
     scales = jnp.asarray(_SCALES, box.low.dtype)
-    if not evals:
-        return jnp.ones_like(scales[0])
 
     def log_terms(tails: jax.Array, scale: jax.Array) -> jax.Array:
         outset = whole(box, scale)

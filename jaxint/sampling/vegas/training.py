@@ -56,7 +56,7 @@ def train(
     integrand: Integrand,
     course: Course,
     bins: int,
-    outset: Callable[[jax.Array], Outset],
+    outset: Callable[[Any], Outset],
     screen: Callable[[jax.Array, jax.Array], jax.Array] = lambda x, sizes: sizes,
 ) -> Trained:
     """Fit a map of the box to ``abs(f)``, or to the part of it that ``screen(x, sizes)`` leaves.
