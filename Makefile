@@ -3,7 +3,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-PYTEST = $(BIN)/python -m pytest -q -n 2
+# Slow tests run in one precision each. HALF=second swaps them, and HALF=both runs all in both.
+HALF ?= first
+PYTEST = $(BIN)/python -m pytest -q -n 2 --half $(HALF)
 
 .PHONY: demo test lint bench
 

@@ -1,8 +1,10 @@
 """Settings for every test and doctest. JAX_ENABLE_X64=1 selects float64."""
 
 import os
+import zlib
 
 import jax
+import pytest
 from hypothesis import settings
 
 from jaxint.core.compiling import Effort, cpu_options
@@ -16,3 +18,20 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+# Each test of these files, which are slow to compile, runs in one precision or the other.
+HALVED = "test_posterior test_quad test_gradients test_importance test_monte_carlo test_vegas"
+HALVED += " test_rejection test_stopping test_variance_reduction"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--half", choices=["first", "second", "both"], default="both")
+
+
+def pytest_collection_modifyitems(config, items):
+    half = config.getoption("--half")
+    for item in items:
+        is_halved = item.path.stem in HALVED.split() and not item.get_closest_marker("skipif")
+        side = zlib.crc32(item.name.encode()) + jax.config.jax_enable_x64 + (half == "second")
+        if half != "both" and is_halved and side % 2:
+            item.add_marker(pytest.mark.skip(reason="run in the other precision"))

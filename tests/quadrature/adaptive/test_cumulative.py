@@ -28,7 +28,7 @@ def test_a_singular_start_a_jump_on_a_limit_and_a_nan():
     np.testing.assert_allclose(by_jump[::2], [0, -2], 10 * RTOL)
     np.testing.assert_allclose(by_limits[::2], [[2.5, 0, 0], [0, 0, 2]], 10 * RTOL)
     with fails("cumulative_quad got NaN"):
-        jax.jacfwd(integrals, (0, 1))(0.25, xs - 0.2)
+        jax.block_until_ready(jax.jacfwd(integrals, (0, 1))(0.25, xs - 0.2))
 
 
 @in_double
