@@ -112,9 +112,9 @@ def along_axes(
     )
 
     def step(profile: jax.Array) -> jax.Array:
-        # Fourth differences are at least as high as a step, and all but vanish where f is smooth.
+        # Fourth differences are three times a step's height, and all but vanish where f is smooth.
         bumps = jnp.diff(profile.reshape(lines, _LINE, *profile.shape[1:]), 4, 1)
-        return jnp.abs(bumps).max((0, 1)) / plan.taken
+        return jnp.abs(bumps).max((0, 1)) / (2 * plan.taken)
 
     moved = jax.tree.map(jnp.subtract, after, before)
     return Axes(

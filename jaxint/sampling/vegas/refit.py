@@ -75,15 +75,17 @@ def _growth(places: jax.Array, logs: jax.Array, bins: int, is_full: jax.Array) -
     kernel = jnp.exp(-0.5 * ((order[:, None] - order[None]).astype(logs.dtype) / reach) ** 2)
     kernel /= kernel.sum(1, keepdims=True)
 
-    def axis(weights: jax.Array, place: jax.Array) -> Any:
-        sums = jax.ops.segment_sum(weights, place, bins, mode="promise_in_bounds")
+    def axis(state: Any, number: jax.Array) -> Any:
+        # The last axis's move is applied here, or XLA would compute its factors for every point.
+        weights = state[0] * read(state[1], places[number - 1])
+        sums = jax.ops.segment_sum(weights, places[number], bins, mode="promise_in_bounds")
         roots = dot(kernel, sums) ** (1 / moment)
         growth = jnp.maximum(roots / roots.mean(), _FLOOR)
         ends = sums.reshape(2, -1)
         leads = (ends[:, 0] / ends[:, 1]) ** (1 / moment)
-        return weights * read(growth ** (1 - moment) / sums.max(), place), (growth[order], leads)
+        return (weights, growth ** (1 - moment) / sums.max()), (growth[order], leads)
 
-    return lax.scan(axis, weights, places)[1]
+    return lax.scan(axis, (weights, jnp.ones(bins, logs.dtype)), jnp.arange(len(places)))[1]
 
 
 def _moved(now: Separable, growth: jax.Array, leads: jax.Array) -> jax.Array:
