@@ -20,6 +20,8 @@ from jaxint.quadrature.fixed.gauss import gauss, summation
 from jaxint.sampling.draws import sample
 from jaxint.sampling.driver import WeightedEstimate
 from jaxint.sampling.estimators import importance, monte_carlo
+from jaxint.sampling.rejection.api import rejection
+from jaxint.sampling.rejection.result import Draws
 from jaxint.sampling.vegas.api import VegasEstimate, vegas
 
 __all__ = [
@@ -28,6 +30,7 @@ __all__ = [
     "Categorical",
     "Cauchy",
     "Distribution",
+    "Draws",
     "Estimate",
     "Exponential",
     "Gamma",
@@ -56,6 +59,7 @@ __all__ = [
     "newton_cotes",
     "posterior",
     "quad",
+    "rejection",
     "riemann",
     "sample",
     "simpson",

@@ -22,6 +22,7 @@ from jaxint.core.status import Status, flag
 from jaxint.distributions.base import Distribution
 from jaxint.distributions.multivariate import MultivariateNormal
 from jaxint.distributions.space import Constrained, Space
+from jaxint.distributions.student import MultivariateStudentT
 
 MAX_PARAMETERS = 10_000
 _DIAGONALS = 8
@@ -72,6 +73,13 @@ class Laplace(Distribution):
     @property
     def support(self) -> PyTree:
         return Constrained(self.space, self).support
+
+    def heavy_tailed(self, df: Any = 4.0) -> Distribution:
+        """Return a Student's t with this centre and scale matrix, on the unconstrained scale.
+
+        As a proposal it bounds the weights of a target whose tails are heavier than a normal's.
+        """
+        return Constrained(self.space, MultivariateStudentT(df, self.centre, self.covariance))
 
     def prepared(self, draws: int) -> Distribution:
         normal = MultivariateNormal(self.centre, self.covariance)

@@ -1,6 +1,7 @@
 """A model's parameters as one unconstrained vector."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from jaxint.core.arrays import PyTree, floats, is_number_list, is_traced, working_dtype
 from jaxint.core.estimate import leaf_name
-from jaxint.distributions.base import Distribution
+from jaxint.distributions.base import Distribution, Requirement
 from jaxint.distributions.location_scale import between
 from jaxint.distributions.supports import Interval, spacing
 
@@ -176,6 +177,12 @@ class Constrained(Distribution):
 
     def __init__(self, space: Space, base: Distribution) -> None:
         vars(self).update(space=space, base=base)
+
+    def requirements(self) -> Iterator[Requirement]:
+        return self.base.requirements()
+
+    def prepared(self, draws: int) -> Distribution:
+        return Constrained(self.space, self.base.prepared(draws))
 
     @property
     def dimension(self) -> int:

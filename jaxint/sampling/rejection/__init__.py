@@ -1,0 +1,1 @@
+"""Rejection sampling: the bound, the loop that accepts, and the draws."""
