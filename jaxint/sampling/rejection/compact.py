@@ -18,6 +18,7 @@ from jaxint.sampling.rejection.job import ROWS
 _WIDE = 128  # the columns from which a second way to copy repays its compilation
 _SPARSE = 10  # the most accepted points in a column for which that way is the faster
 _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+_State = tuple[PyTree, jax.Array, jax.Array]  # the draws, the words left, and the ranks done
 
 
 def pack(flags: jax.Array, one: jax.Array) -> jax.Array:
@@ -32,8 +33,12 @@ def _both(bit: int, like: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def stored(x: jax.Array, one: jax.Array) -> jax.Array:
-    """Make XLA compute an array once: it never repeats a division by a 1 that it cannot see."""
-    return lax.div(x, jnp.broadcast_to(one.astype(x.dtype), x.shape))
+    """Make XLA compute an array once, and not again in each kernel that reads it.
+
+    It never repeats a division. This one is by 1, which it must not know, nor know to be the same
+    for each element.
+    """
+    return lax.div(x, jnp.where(x > 0, one.astype(x.dtype), 1))
 
 
 def append(
@@ -41,43 +46,43 @@ def append(
 ) -> tuple[PyTree, jax.Array]:
     """Write the flagged points after the first ``filled`` draws; also return how many there are.
 
-    The block's leaves end in (row, column). The last draw is a bin for all that is not wanted.
+    The block's leaves end in (row, column). Points that are not wanted go to the place after the
+    others, for the next block to overwrite: to skip them would be a branch that is hard to predict.
     """
-    width, bin_ = len(words), np.int32(len(jax.tree.leaves(draws)[0]) - 1)
-    counts = lax.population_count(words).astype(np.int32)
+    width, counts = len(words), lax.population_count(words).astype(np.int32)
     ends = lax.cumsum(counts)
-    starts = ends - counts
+    starts, total, most = ends - counts, ends[-1], counts.max()
 
-    def write(draws: PyTree, ranks: jax.Array, is_wanted: jax.Array, points: PyTree) -> PyTree:
-        places = jnp.where(is_wanted, jnp.minimum(filled + ranks, bin_), bin_)
-        return jax.tree.map(
-            lambda old, new: old.at[places].set(jnp.moveaxis(new, -1, 0), **_UNCHECKED),
-            draws,
-            points,
-        )
+    def write(draws: PyTree, ranks: jax.Array, points: PyTree) -> PyTree:
+        def scatter(old: jax.Array, new: jax.Array) -> jax.Array:
+            rows = jnp.moveaxis(new, -1, 0)
+            return old.at[filled + ranks].set(rows, mode="drop", wrap_negative_indices=False)
+
+        return jax.tree.map(scatter, draws, points)
 
     def flat() -> PyTree:
         return jax.tree.map(lambda x: x.reshape(*x.shape[:-2], ROWS * width), block)
 
-    def all_at_once(draws: PyTree) -> PyTree:
+    def all_at_once(state: _State) -> _State:
+        draws, words, _ = state
         bit = np.uint32(1) << lax.iota(np.uint32, ROWS)[:, None]
         ranks = starts[None] + lax.population_count(words[None] & (bit - 1)).astype(np.int32)
-        ranks = jnp.where(words[None] & bit, ranks, -1)
-        # As floats, to be stored: a kernel that also flattened them would not vectorise.
-        ranks = stored(ranks.astype(np.float32), one).ravel().astype(np.int32)
-        return write(draws, ranks, ranks >= 0, flat())
+        ranks = stored(jnp.where(words[None] & bit, ranks, -1).astype(np.float32), one)
+        # A second reader keeps the ranks out of the kernel that flattens them, which is scalar.
+        count, places = ranks.max().astype(np.int32) + 1, ranks.ravel().astype(np.int32)
+        return write(draws, jnp.where(places < 0, total, places), flat()), words * 0, count
 
-    def lowest_bits(state: tuple[PyTree, jax.Array, jax.Array]) -> Any:
-        draws, words, ranks = state
+    def lowest_bits(state: _State) -> _State:
+        draws, words, turn = state
         rows = lax.population_count(~words & (words - 1)).astype(np.int32) & (ROWS - 1)
         index = rows * width + lax.iota(np.int32, width)
         points = jax.tree.map(lambda x: x.at[..., index].get(**_UNCHECKED), flat())
-        return write(draws, ranks, words != 0, points), words & (words - 1), ranks + 1
+        draws = write(draws, jnp.where(words != 0, starts + turn, total), points)
+        return draws, words & (words - 1), turn + 1
 
-    def bit_by_bit(draws: PyTree) -> PyTree:
-        state = draws, words, starts
-        return lax.while_loop(lambda state: any_lane(state[1].max() > 0), lowest_bits, state)[0]
-
+    state = draws, words, jnp.int32(0)
     if width < _WIDE:
-        return all_at_once(draws), ends[-1]
-    return lax.cond(any_lane(counts.max() > _SPARSE), all_at_once, bit_by_bit, draws), ends[-1]
+        return all_at_once(state)[::2]
+    # A loop of one turn or none: a `cond` may copy all the draws.
+    state = lax.while_loop(lambda s: any_lane((most > _SPARSE) & (s[2] == 0)), all_at_once, state)
+    return lax.while_loop(lambda s: any_lane(s[2] < most), lowest_bits, state)[0], total

@@ -109,13 +109,13 @@ def _run(width: int, key: jax.Array, problem: Problem, job: Job, bound: Bound) -
     zero, none, lowest = jnp.zeros((), dtype), jnp.int32(0), jnp.full(ROWS, -jnp.inf, dtype)
     watch = Watch(bound.log, none, lowest[0], bound.point, zero, jnp.full(ROWS, NOWHERE), lowest)
     draws = jax.tree.map(
-        lambda leaf: jnp.zeros((job.n + 1, *leaf.shape), leaf.dtype), draw_shape(problem.dist)
+        lambda leaf: jnp.zeros((job.n, *leaf.shape), leaf.dtype), draw_shape(problem.dist)
     )
     tally = Tally(none, none, zero, jnp.bool_(False), watch)
     first = _State(jnp.uint32(0), bound.is_usable, draws, tally)
     # Finished lanes idle in the body: a batched condition would copy all the draws at each step.
     last = lax.while_loop(lambda state: any_lane(state.is_live), step, first)
-    return jax.tree.map(lambda leaf: leaf[: job.n], last.draws), last.tally
+    return last.draws, last.tally
 
 
 def _propose(
