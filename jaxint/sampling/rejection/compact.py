@@ -4,6 +4,7 @@ A column's 32 flags are the bits of one word, so the prefix sum is 32 times shor
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,7 +19,6 @@ from jaxint.sampling.rejection.job import ROWS
 _WIDE = 128  # the columns from which a second way to copy repays its compilation
 _SPARSE = 10  # the most accepted points in a column for which that way is the faster
 _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-_State = tuple[PyTree, jax.Array, jax.Array]  # the draws, the words left, and the ranks done
 
 
 def pack(flags: jax.Array, one: jax.Array) -> jax.Array:
@@ -42,7 +42,7 @@ def stored(x: jax.Array, one: jax.Array) -> jax.Array:
 
 
 def append(
-    draws: PyTree, filled: jax.Array, words: jax.Array, block: PyTree, one: jax.Array
+    draws: PyTree, filled: jax.Array, words: jax.Array, block: PyTree
 ) -> tuple[PyTree, jax.Array]:
     """Write the flagged points after the first ``filled`` draws; also return how many there are.
 
@@ -50,39 +50,34 @@ def append(
     others, for the next block to overwrite: to skip them would be a branch that is hard to predict.
     """
     width, counts = len(words), lax.population_count(words).astype(np.int32)
-    ends = lax.cumsum(counts)
-    starts, total, most = ends - counts, ends[-1], counts.max()
+    ends = filled + lax.cumsum(counts)
+    starts, after, most = ends - counts, ends[-1], counts.max()
+    bit = np.uint32(1) << lax.iota(np.uint32, ROWS)[:, None]
+    places = starts[None] + lax.population_count(words[None] & (bit - 1)).astype(np.int32)
+    places = jnp.where(words[None] & bit, places, after)
 
-    def write(draws: PyTree, ranks: jax.Array, points: PyTree) -> PyTree:
+    def write(draws: PyTree, places: jax.Array, pick: Callable[[jax.Array], jax.Array]) -> PyTree:
         def scatter(old: jax.Array, new: jax.Array) -> jax.Array:
-            rows = jnp.moveaxis(new, -1, 0)
-            return old.at[filled + ranks].set(rows, mode="drop", wrap_negative_indices=False)
+            rows = jnp.moveaxis(pick(new.reshape(*new.shape[:-2], ROWS * width)), -1, 0)
+            return old.at[places].set(rows, mode="drop", wrap_negative_indices=False)
 
-        return jax.tree.map(scatter, draws, points)
+        return jax.tree.map(scatter, draws, block)
 
-    def flat() -> PyTree:
-        return jax.tree.map(lambda x: x.reshape(*x.shape[:-2], ROWS * width), block)
+    def whole_block(state: tuple[PyTree, jax.Array]) -> tuple[PyTree, jax.Array]:
+        return write(state[0], places.ravel(), lambda x: x), jnp.int32(ROWS)
 
-    def all_at_once(state: _State) -> _State:
-        draws, words, _ = state
-        bit = np.uint32(1) << lax.iota(np.uint32, ROWS)[:, None]
-        ranks = starts[None] + lax.population_count(words[None] & (bit - 1)).astype(np.int32)
-        ranks = stored(jnp.where(words[None] & bit, ranks, -1).astype(np.float32), one)
-        # A second reader keeps the ranks out of the kernel that flattens them, which is scalar.
-        count, places = ranks.max().astype(np.int32) + 1, ranks.ravel().astype(np.int32)
-        return write(draws, jnp.where(places < 0, total, places), flat()), words * 0, count
-
-    def lowest_bits(state: _State) -> _State:
-        draws, words, turn = state
+    def lowest_bits(state: tuple[PyTree, jax.Array, jax.Array]) -> Any:
+        draws, turn, words = state
         rows = lax.population_count(~words & (words - 1)).astype(np.int32) & (ROWS - 1)
         index = rows * width + lax.iota(np.int32, width)
-        points = jax.tree.map(lambda x: x.at[..., index].get(**_UNCHECKED), flat())
-        draws = write(draws, jnp.where(words != 0, starts + turn, total), points)
-        return draws, words & (words - 1), turn + 1
+        own = jnp.where(words != 0, starts + turn, after)
+        draws = write(draws, own, lambda x: x.at[..., index].get(**_UNCHECKED))
+        return draws, turn + 1, words & (words - 1)
 
-    state = draws, words, jnp.int32(0)
-    if width < _WIDE:
-        return all_at_once(state)[::2]
-    # A loop of one turn or none: a `cond` may copy all the draws.
-    state = lax.while_loop(lambda s: any_lane((most > _SPARSE) & (s[2] == 0)), all_at_once, state)
-    return lax.while_loop(lambda s: any_lane(s[2] < most), lowest_bits, state)[0], total
+    # A loop of one turn or none. A `cond` may copy all the draws, and with neither, the places
+    # would be computed in the kernel that flattens them, which does not vectorise.
+    is_dense = any_lane(most > (_SPARSE if width >= _WIDE else 0))
+    state = lax.while_loop(lambda s: is_dense & (s[1] == 0), whole_block, (draws, jnp.int32(0)))
+    if width >= _WIDE:
+        state = lax.while_loop(lambda s: any_lane(s[1] < most), lowest_bits, (*state, words))
+    return state[0], after - filled

@@ -90,7 +90,7 @@ def _run(width: int, key: jax.Array, problem: Problem, job: Job, bound: Bound) -
         is_kept = watch.breaches == before.breaches
         uniforms = 2 * jnp.abs(coins.block(start, width).tails[0])
         flags = (uniforms <= jnp.exp(ratios - before.log_bound)) & (ratios <= before.log_bound)
-        draws, count = append(draws, accepted, pack(flags & is_live, one), x, one)
+        draws, count = append(draws, accepted, pack(flags & is_live, one), x)
         accepted, blocks = (accepted + count) * is_kept, (blocks + is_live) * is_kept
         proposed, seen = blocks.astype(dtype) * (ROWS * width), accepted.astype(dtype)
 

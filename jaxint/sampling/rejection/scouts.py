@@ -16,7 +16,7 @@ def scouts(count: int, size: int, reach: float) -> tuple[np.ndarray, np.ndarray]
     """Return about ``count`` rows of coordinates, and the log of the volume that each stands for.
 
     In one dimension they are a grid. Otherwise a quarter each follow the axes and a standard
-    normal, and the rest wider normals.
+    normal, and the rest narrower and wider normals.
     """
     count = min(count, max(1 << (_MAX_NUMBERS // size).bit_length() - 1, 64))
     on_axes = count if size == 1 else count // 4
@@ -34,6 +34,6 @@ def scouts(count: int, size: int, reach: float) -> tuple[np.ndarray, np.ndarray]
 
     plain = (count - on_axes) // 3
     widths = np.ones(count)
-    widths[on_axes + plain :] = (reach / 2) ** (np.linspace(0.1, 1, count - on_axes - plain) ** 2)
+    widths[on_axes + plain :] = np.geomspace(0.3, reach / 2, count - on_axes - plain)
     volumes = inverse_densities.sum(1) + size * np.log(widths) - math.log(count)
     return np.clip(normals * widths[:, None], -reach, reach), volumes
