@@ -29,7 +29,7 @@ def restrict(
 def perturbed(tangents: PyTree) -> list[bool]:
     """Say which leaves a ``custom_jvp`` rule with symbolic zeros is being asked about."""
     return [
-        not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
+        not isinstance(tangent, SymbolicZero) and jax.typeof(tangent).dtype != jax.dtypes.float0
         for tangent in jax.tree.leaves(tangents)
     ]
 
