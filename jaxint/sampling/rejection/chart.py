@@ -70,7 +70,6 @@ class _Stretched(Chart):
 
     def __init__(self, problem: Problem, shapes: list[PyTree], sets: list[PyTree]) -> None:
         super().__init__(problem)
-        self.shapes = shapes
         structure = jax.tree.structure(draw_shape(problem.dist))
         layout = Layout(structure, tuple(leaf.shape for leaf in shapes))
 
@@ -79,7 +78,7 @@ class _Stretched(Chart):
                 getattr(own, side, outward * math.inf) + outward / 2 * isinstance(own, Integers)
                 for own in sets
             ]
-            return jnp.asarray(layout.flatten(structure.unflatten(each)))
+            return jnp.asarray(layout.flatten(jax.tree.unflatten(structure, each)))
 
         has_ends = any(own is not None for own in sets)
         self.space = Space(layout, ends("low", -1), ends("high", 1), has_ends, has_ends)
@@ -95,10 +94,10 @@ class _Stretched(Chart):
 
     def place(self, z: jax.Array) -> tuple[PyTree, jax.Array, jax.Array]:
         flat, log_jacobian = self.space.constrain(self.centre + 2 * self.scale * jnp.sinh(z / 2))
-        leaves, structure = jax.tree.flatten(self.space.layout.unflatten(flat))
-        x = structure.unflatten(
-            (leaf if _is_float(like) else jnp.round(leaf)).astype(like.dtype)
-            for leaf, like in zip(leaves, self.shapes, strict=True)
+        x = jax.tree.map(
+            lambda leaf, like: (leaf if _is_float(like) else jnp.round(leaf)).astype(like.dtype),
+            self.space.layout.unflatten(flat),
+            draw_shape(self.problem.dist),
         )
         log_proposal = self.problem.dist.log_prob(x)
         log_jacobian += jnp.sum(jnp.log(self.scale * jnp.cosh(z / 2)))

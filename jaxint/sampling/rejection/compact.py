@@ -77,7 +77,8 @@ def append(
     # A loop of one turn or none. A `cond` may copy all the draws, and with neither, the places
     # would be computed in the kernel that flattens them, which does not vectorise.
     is_dense = any_lane(most > (_SPARSE if width >= _WIDE else 0))
-    state = lax.while_loop(lambda s: is_dense & (s[1] == 0), whole_block, (draws, jnp.int32(0)))
+    state: Any = draws, jnp.int32(0)
+    state = lax.while_loop(lambda s: is_dense & (s[1] == 0), whole_block, state)
     if width >= _WIDE:
         state = lax.while_loop(lambda s: any_lane(s[1] < most), lowest_bits, (*state, words))
     return state[0], after - filled

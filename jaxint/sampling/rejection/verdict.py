@@ -18,7 +18,7 @@ from jaxint.core.status import Status, flag
 from jaxint.sampling import faults, probes
 from jaxint.sampling.problem import Answer, Problem
 from jaxint.sampling.rejection.bound import Bound, broken_requirements
-from jaxint.sampling.rejection.job import Job
+from jaxint.sampling.rejection.job import Job, rounding
 from jaxint.sampling.rejection.loop import MAX_RESTARTS, Tally
 
 _FEW = 20  # the acceptances that an error bar needs
@@ -56,7 +56,7 @@ def conclude(
     info, some = np.finfo(proposed.dtype), jnp.maximum(accepted, 1)
     value = watch.log_bound + jnp.log(some / proposed)
     # Two more rejections than were seen: none at all does not show that there can be none.
-    error = jnp.sqrt((proposed - accepted + 2) / proposed / some) + 4 * info.eps * jnp.abs(value)
+    error = jnp.sqrt((proposed - accepted + 2) / proposed / some) + rounding(value, 0) / 4
 
     footprint, missed = problem.footprint(), None
     probe = in_chunks(partial(_outside, footprint), footprint * probes.POINTS)
@@ -67,8 +67,8 @@ def conclude(
 
     is_few = accepted < _FEW
     normalizer = Estimate(
-        value, jnp.where(is_few, jnp.inf, error), tally.proposed, flag(is_few, Status.TOO_FEW_DRAWS),
-        None, math.inf, "log normaliser", "rejection",
+        value, jnp.where(is_few, jnp.inf, error), tally.proposed,
+        flag(is_few, Status.TOO_FEW_DRAWS), None, math.inf, "log normaliser", "rejection",
     )  # fmt: skip
     is_exceeded = (watch.breaches > 0) | (bound.log_excess > value + math.log(_EXCESS))
     status = jnp.where(
@@ -109,6 +109,7 @@ def examine(key: jax.Array, problem: Problem, job: Job, evidence: Evidence) -> V
         "log_bound": watch.log_bound,
         "accepted": tally.accepted,
         "proposed": tally.proposed,
+        "least": np.float32(job.least_acceptance(problem.footprint())),
     }
     status = jnp.where(is_invalid, np.int32(Status.INVALID_PARAMETER), status)
     return replace(shared, status=status, facts=facts, explain=_explain)
@@ -138,6 +139,7 @@ def _explain(status: Status, facts: dict[str, Any]) -> str:
     )
     return (
         f"accepted {accepted:,} of {proposed:,} proposals, an acceptance rate of "
-        f"{accepted / max(proposed, 1):.2g}, which is too low to finish in good time. {seen}. Use "
-        "a proposal closer to the target or a tighter bound, or lower min_acceptance and wait."
+        f"{accepted / max(proposed, 1):.2g}, where it takes {facts['least']:.2g} to finish in good "
+        f"time. {seen}. Use a proposal closer to the target or a tighter bound, or lower "
+        "min_acceptance and wait."
     )
