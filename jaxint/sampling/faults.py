@@ -1,5 +1,6 @@
 """Deciding whether a suspect run has no answer, and saying why."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ from jaxint.sampling.problem import Problem
 from jaxint.sampling.stream import NOWHERE
 
 _STEPS = 128
+_NEAREST = 1e-9  # the share of a straight walk that its first step covers
 # How far the terms must fade. A defensive proposal's weights are bounded, so less will do.
 _DIED, _DIED_DEFENSIVE = np.log(1e-9), np.log(1e-4)
 
@@ -83,13 +85,23 @@ def _has_died_away(
     Such a point does not count: ``exp(-x) / (1 + exp(-x))**2`` is NaN at -1000. Also returns the
     points' log weights.
     """
-    count = len(tails)
+    count, dist, centre = len(tails), problem.dist, None
+    if problem.target is not None and not dist.dimension:
+        # With no quantiles to walk along, the way is straight, from a draw of high density.
+        others = jax.vmap(jax.random.fold_in)(keys, jnp.arange(count))
+        xs, densities = map_points(problem.draw, problem.footprint(), tails, others)
+        centre = jax.tree.map(lambda leaf: leaf[jnp.nanargmax(densities)], xs)
 
     def sizes(index: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         point, step = jnp.divmod(index, _STEPS)
         end = tails[point]
         along = jnp.copysign(0.5 * (2 * jnp.abs(end)) ** (step / (_STEPS - 1)), end)
-        terms = problem.terms(jnp.where(step == _STEPS - 1, end, along), keys[point])
+        if centre is None:
+            terms = problem.terms(jnp.where(step == _STEPS - 1, end, along), keys[point])
+        else:
+            share = _NEAREST ** (1 - step.astype(end.dtype) / (_STEPS - 1))
+            x = jax.tree.map(partial(_towards, share), centre, dist.transform(end, keys[point]))
+            terms = problem.terms_at(x, dist.log_prob(x))
         log_weight = jnp.zeros((), end.dtype) if terms.log_weight is None else terms.log_weight
         logs = [y if problem.log else jnp.log(jnp.abs(y)) for y in jax.tree.leaves(terms.values)]
         logs = [y.ravel() + log_weight for y in logs]
@@ -105,6 +117,12 @@ def _has_died_away(
     faded = last < jnp.where(seen, logs, -jnp.inf).max(1) + fall
     ever = seen.any(1)
     return ever.any(1) & (faded | ~ever).all(1), log_weights[:, -1]
+
+
+def _towards(share: jax.Array, start: jax.Array, end: jax.Array) -> jax.Array:
+    if not jnp.issubdtype(end.dtype, jnp.floating):
+        return end
+    return jnp.where(share < 1, start + share * (end - start), end).astype(end.dtype)
 
 
 def explain_parameters(status: Status, broken: dict[str, Any]) -> str:
