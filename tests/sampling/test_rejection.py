@@ -75,7 +75,7 @@ def test_draws_follow_the_target_independently_at_the_rate_z_over_c(scale, log_b
     assert_holds(draws.log_normalizer, math.log(scale) + HALF_LOG_2PI, 0.02)
 
 
-def test_a_looser_run_is_repeatable_and_compiles_nothing_new():
+def test_a_run_is_repeatable_and_compiles_nothing_new():
     first = line(scale=0.5)
     with compilations() as seen:
         again, other = line(scale=0.5), line(Normal(0.1, 2.0), scale=0.6)
@@ -204,9 +204,30 @@ class Wide:
 def test_a_proposal_with_no_quantiles():
     draws = line(Wide(), weight=0.0, far=6.0, narrow=0.25)
     assert_tight(draws, HALF_LOG_2PI + math.log(2) + 36 / 2 / (4 - 0.25**2))
-    assert_follows(line(Wide()).samples, stats.norm)
+    assert_follows(line(Wide(), scale=0.5, nan_below=-4.0).samples, stats.norm(0, 0.5))
+    with fails("got nan"):
+        line(Wide(), scale=0.5, nan_below=-1.0)
     with fails("no bound on the ratio"):
         line(Wide(), scale=2.1)
+
+
+@in_double
+def test_mass_in_a_gap_between_components_raises():
+    def run(start):
+        halves = jaxint.Mixture([0.0, 0.0], Uniform([0.0, start], [0.5, 1.0]))
+        return rejection(KEY, beta, halves, N, args=(2.0, 2.0), log_bound=-1.0)
+
+    assert_follows(run(0.5).samples, stats.beta(2, 2))
+    with fails(r"outside the proposal's support, as at 0\.5"):
+        run(0.6)
+
+
+@in_single
+def test_a_longer_run_extends_a_shorter_one():
+    def run(n):
+        return rejection(KEY, Normal(0.0, 0.05), STANDARD, n, log_bound=3.0).samples
+
+    np.testing.assert_allclose(run(30), run(N)[:30], rtol=1e-5)
 
 
 @in_single

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxint.core.arrays import PyTree, working_dtype
-from jaxint.core.batching import any_lane, in_chunks
+from jaxint.core.batching import any_lane, block_budget, in_chunks
 from jaxint.core.block_sum import block_width
 from jaxint.core.compiling import Effort, compiled
 from jaxint.core.vectorize import over_last_axes
@@ -25,7 +25,8 @@ MAX_RESTARTS = 48
 _RAISE = 0.02  # how far above the proposal that broke it a found bound is raised
 _PROOF = 256  # the acceptances that must pass under a bound that rests on proposals alone
 _ALL_FAULTY = 2**16  # after this many proposals with nothing but NaN, there is no use going on
-_NARROWEST, _WIDEST = 16, 2**18  # a block's columns; its ranks must be exact in float32
+_NARROWEST = 4  # a block's columns
+_LANES = 32  # the most lanes that a CPU runs in step, and so may have to wait for a hopeless one
 
 
 class Watch(NamedTuple):
@@ -62,10 +63,10 @@ def accept(key: jax.Array, problem: Problem, job: Job, bound: Bound) -> tuple[Py
     """Return the first ``n`` accepted proposals, if the tally says that it is complete."""
     problem = lax.stop_gradient(problem).prepared(job.plan.draws)
     footprint = ROWS * max(problem.footprint(), 8)
-    wanted = min(max(1 << (2 * job.n // ROWS).bit_length(), _NARROWEST), _WIDEST)
+    wanted = max(1 << (2 * job.n // ROWS).bit_length(), _NARROWEST)
     width = max(block_width(wanted, footprint), 2)
-    # Lanes run in step, so a slow one should have few others waiting for it.
-    return in_chunks(partial(_run, width), 4 * footprint * width)(key, problem, job, bound)
+    room = max(2 * footprint * width, 2 * block_budget("cpu") // _LANES)
+    return in_chunks(partial(_run, width), room)(key, problem, job, bound)
 
 
 def _run(width: int, key: jax.Array, problem: Problem, job: Job, bound: Bound) -> Any:

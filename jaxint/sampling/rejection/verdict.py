@@ -16,8 +16,9 @@ from jaxint.core.estimate import Estimate
 from jaxint.core.failure import Verdict, show
 from jaxint.core.status import Status, flag
 from jaxint.sampling import faults, probes
-from jaxint.sampling.problem import Answer, Problem
+from jaxint.sampling.problem import Problem
 from jaxint.sampling.rejection.bound import Bound, broken_requirements
+from jaxint.sampling.rejection.cover import uncovered
 from jaxint.sampling.rejection.job import Job, rounding
 from jaxint.sampling.rejection.loop import MAX_RESTARTS, Tally
 
@@ -59,11 +60,11 @@ def conclude(
     error = jnp.sqrt((proposed - accepted + 2) / proposed / some) + rounding(value, 0) / 4
 
     footprint, missed = problem.footprint(), None
-    probe = in_chunks(partial(_outside, footprint), footprint * probes.POINTS)
+    probe = in_chunks(partial(uncovered, footprint), footprint * probes.POINTS)
     outside = probe(key, problem, job, jnp.maximum(value, info.min / 2))
     if outside is not None:
-        error = jnp.hypot(error, 2 * outside.shift.log_normalizer)
-        missed = outside.shift.log_normalizer > _MISSED, outside.point
+        error = jnp.hypot(error, 2 * outside[0])
+        missed = outside[0] > _MISSED, outside[1]
 
     is_few = accepted < _FEW
     normalizer = Estimate(
@@ -82,12 +83,6 @@ def conclude(
     )
     suspect = (status != Status.OK) | faults.is_suspect(problem, findings)
     return summary, suspect, Evidence(status, findings, bound, tally)
-
-
-def _outside(
-    footprint: int, key: jax.Array, problem: Problem, job: Job, log_mass: jax.Array
-) -> probes.Outside | None:
-    return probes.outside_support(key, problem, job.plan, Answer(log_mass, None), footprint)
 
 
 @compiled(effort=Effort.LITTLE)
