@@ -88,7 +88,8 @@ def test_the_bound_is_found_at_an_edge_in_a_tail_and_at_infinity():
     draws = line(cut=3.09)
     assert_tight(draws, HALF_LOG_2PI)
     assert_follows(draws.samples, stats.truncnorm(3.09, np.inf))
-    assert_tight(line(skew=1.0), HALF_LOG_2PI + math.log(2))
+    for skew in (1.0, 0.3, 0.05):
+        assert_tight(line(skew=skew), HALF_LOG_2PI + math.log(2))
     draws = line(Normal(0.0, 2.0), weight=0.0, far=6.0, narrow=0.25)
     assert_tight(draws, HALF_LOG_2PI + math.log(2) + 36 / 2 / (4 - 0.25**2))
     assert np.mean(draws.samples > 4) == pytest.approx(0.2, abs=0.025)
@@ -116,6 +117,13 @@ def test_an_exceeded_bound_raises_with_the_place_and_the_bound_needed():
     with fails(r"but at 7\.\d* it must"):
         line(weight=0.0, far=7.0, narrow=0.25, log_bound=1.0)
     assert line(weight=-60.0, far=11.5, narrow=0.25, log_bound=1.0).ok
+
+
+def test_a_mode_that_no_proposal_can_reach_raises():
+    with fails(r"but at 30\d\.\d* it must"):
+        line(weight=0.0, far=300.0, log_bound=1.0)
+    with fails(r"accepted 0 .* at (299|300)\."):
+        line(weight=0.0, far=300.0)
 
 
 def test_hopeless_acceptance_raises_with_the_rate():

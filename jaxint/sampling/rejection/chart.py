@@ -1,7 +1,7 @@
 """Coordinates in which the proposal is about a standard normal, for the bound's search."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -58,6 +58,15 @@ class Chart:
         """Evaluate at each row."""
         return map_points(lambda z: sight(self.problem, *self.place(z)), self.footprint, zs)
 
+    def look_at(self, points: PyTree) -> Sight:
+        """Evaluate at points that may be off the chart; the density is then that of the points."""
+
+        def look(x: PyTree) -> Sight:
+            log_proposal = self.problem.dist.log_prob(x)
+            return sight(self.problem, x, log_proposal, log_proposal)
+
+        return map_points(look, self.footprint, points)
+
 
 def sight(problem: Problem, x: PyTree, log_proposal: jax.Array, log_density: jax.Array) -> Sight:
     """Evaluate at a point."""
@@ -95,7 +104,7 @@ class _Stretched(Chart):
     def place(self, z: jax.Array) -> tuple[PyTree, jax.Array, jax.Array]:
         flat, log_jacobian = self.space.constrain(self.centre + 2 * self.scale * jnp.sinh(z / 2))
         x = jax.tree.map(
-            lambda leaf, like: (leaf if _is_float(like) else jnp.round(leaf)).astype(like.dtype),
+            lambda leaf, like: (leaf if is_float(like) else jnp.round(leaf)).astype(like.dtype),
             self.space.layout.unflatten(flat),
             draw_shape(self.problem.dist),
         )
@@ -104,8 +113,31 @@ class _Stretched(Chart):
         return x, log_proposal, log_proposal + log_jacobian
 
 
-def _is_float(leaf: PyTree) -> bool:
+def is_float(leaf: PyTree) -> bool:
+    """Say whether a leaf of a draw holds floats."""
     return bool(jnp.issubdtype(leaf.dtype, jnp.floating))
+
+
+def rows(tree: PyTree, index: Any) -> Any:
+    """Index the first axis of each leaf."""
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def joined(*trees: PyTree) -> Any:
+    """Put the rows of each tree after those of the one before."""
+    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *trees)
+
+
+def on_line(start: PyTree, end: PyTree, share: jax.Array) -> PyTree:
+    """Return the point at this share of the way, which may be over one; integers are rounded."""
+
+    def move(a: jax.Array, b: jax.Array) -> jax.Array:
+        if not jnp.issubdtype(a.dtype, jnp.number):
+            return b
+        x = a + share * (b.astype(share.dtype) - a)
+        return (x if is_float(a) else jnp.round(x)).astype(a.dtype)
+
+    return jax.tree.map(move, start, end)
 
 
 def chart_of(problem: Problem, is_flat: bool) -> Chart | None:
@@ -123,7 +155,7 @@ def chart_of(problem: Problem, is_flat: bool) -> Chart | None:
     sets = jax.tree.leaves(supports, is_leaf=is_set)
     pairs = zip(shapes, sets, strict=True)
     is_known = all(
-        jnp.issubdtype(leaf.dtype, jnp.integer) if isinstance(own, Integers) else _is_float(leaf)
+        jnp.issubdtype(leaf.dtype, jnp.integer) if isinstance(own, Integers) else is_float(leaf)
         for leaf, own in pairs
     )
     return _Stretched(problem, shapes, sets) if is_flat and is_known else None

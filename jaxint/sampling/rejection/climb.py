@@ -124,7 +124,7 @@ def _adapted(
     best = jnp.where(is_higher, jnp.where((ranks == 0)[:, None], tried, 0).sum(0), climber.best)
     stalls = jnp.where(is_higher, 0, climber.stalls + 1)
     is_lost = stalls >= _PATIENCE + size // 2
-    is_level = (top - middle < _LEVEL) & (top > climber.score - 10 * _LEVEL)
+    is_level = (top - middle < _LEVEL) & (top > climber.score - 10 * _LEVEL) & ~is_higher
     return _Climber(
         best,
         jnp.maximum(top, climber.score),

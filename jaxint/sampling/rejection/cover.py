@@ -9,6 +9,7 @@ from jaxint.core.batching import map_points
 from jaxint.sampling import probes
 from jaxint.sampling.points import spare_points
 from jaxint.sampling.problem import Answer, Problem
+from jaxint.sampling.rejection.chart import is_float, on_line, rows
 from jaxint.sampling.rejection.job import Job, log_ratio
 
 _PAIRS = 128
@@ -37,17 +38,13 @@ def _in_gaps(
     tails, keys = spare_points(key, np.arange(_PAIRS), dist.dimension)
     xs, log_proposals = map_points(problem.draw, footprint, tails, keys)
 
+    def like(x: jax.Array, drawn: jax.Array) -> jax.Array:
+        """Some libraries count in floats."""
+        return jnp.where(jnp.all(drawn == jnp.round(drawn)), jnp.round(x), x) if is_float(x) else x
+
     def weigh(first: jax.Array, share: jax.Array) -> tuple[jax.Array, PyTree]:
         second = (first + 1) % _PAIRS
-
-        def between(leaf: jax.Array) -> jax.Array:
-            if not jnp.issubdtype(leaf.dtype, jnp.number):
-                return leaf[first]
-            x = leaf[first] + share * (leaf[second].astype(share.dtype) - leaf[first])
-            is_whole = jnp.all(leaf == jnp.round(leaf))  # some libraries count in floats
-            return jnp.where(is_whole, jnp.round(x), x).astype(leaf.dtype)
-
-        x = jax.tree.map(between, xs)
+        x = jax.tree.map(like, on_line(rows(xs, first), rows(xs, second), share), xs)
         nearby = jnp.maximum(log_proposals[first], log_proposals[second])
         weight = jnp.exp(log_ratio(problem, x, nearby) - log_mass)
         return jnp.where((dist.log_prob(x) == -jnp.inf) & (weight > 0), weight, 0), x

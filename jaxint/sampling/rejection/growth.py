@@ -8,20 +8,20 @@ ladder as in the one before.
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxint.core.arrays import PyTree, working_dtype
-from jaxint.core.batching import map_points
-from jaxint.sampling.rejection.chart import Chart, Sight, sight
+from jaxint.sampling.rejection.chart import Chart, Sight, is_float, joined, on_line, rows
 
 _GAIN = 0.02  # the least rise in one step that counts as growth
 _REMOTE = 20.0  # the nats of tail beyond which no proposal goes
 _HUGE = 1e6  # from here on, a log density of -inf is taken for an overflow
 _RAY = np.array([1, 1.05, 0.95, 0.9, 0.5**0.5, 0.5])
-_LADDER = 4.0 ** np.arange(4)
+_INWARD, _OUTWARD = 4.0 ** np.arange(4), 2.0 ** np.arange(10)
 
 
 def look_around(chart: Chart, z: jax.Array, others: PyTree) -> tuple[Sight, jax.Array]:
-    """Return what is at the search's best coordinates, and whether the ratio is unbounded there.
+    """Return the top that the search's best coordinates lead to, and whether there is none.
 
     ``others`` are some points at which the target is not zero.
     """
@@ -30,18 +30,34 @@ def look_around(chart: Chart, z: jax.Array, others: PyTree) -> tuple[Sight, jax.
     moving = size[None] >= size.max() * np.array([[0], [0.6], [1]], z.dtype)
     rays = jnp.where(moving[:, None], _RAY.astype(z.dtype)[None, :, None], 1) * z[None, None]
     seen = chart.look(jnp.concatenate([rays.reshape(-1, chart.size), jnp.zeros_like(z)[None]]))
-    top = jax.tree.map(lambda leaf: leaf[0], seen)
+    top, count = rows(seen, 0), len(rays)
     is_remote = seen.log_density[-1] - top.log_density > _REMOTE
-    rises = _rises_outward(seen.ratio[:-1].reshape(len(rays), -1), top)
-    return top, (is_remote & rises) | _is_pole(chart, top, others)
+    rises = is_remote & _rises(seen.ratio[:-1].reshape(count, -1), top)
+
+    # The rays go on past the chart's edge as straight lines.
+    halfway = rows(seen.point, (np.arange(count).repeat(len(_OUTWARD)) + 1) * len(_RAY) - 1)
+    stretches = np.tile(_OUTWARD, count).astype(z.dtype)
+    outward = jax.vmap(on_line, (0, None, 0))(halfway, top.point, stretches)
+    inward = _steps_away(top.point, others)
+    further = chart.look_at(joined(outward, inward))
+    ladders = [x[: len(stretches)].reshape(count, -1) for x in (further.ratio, further.rounding)]
+    is_level = _is_level(*ladders) & is_remote
+
+    is_pole = _is_pole(further.ratio[len(stretches) :].reshape(-1, len(_INWARD)), top)
+    is_unbounded = is_pole | jnp.any(rises & ~is_level.any(1))
+    limits = jnp.where(is_level, ladders[0] - ladders[1], -jnp.inf)
+    limit, is_higher = rows(further, jnp.argmax(limits)), limits.max() > top.ratio
+    return jax.tree.map(lambda a, b: jnp.where(is_higher, a, b), limit, top), is_unbounded
 
 
-def _rises_outward(ratios: jax.Array, top: Sight) -> jax.Array:
+def _rises(ratios: jax.Array, top: Sight) -> jax.Array:
+    """Say along which rays the ratio is rising at the top, and no more slowly than further in."""
     here, beyond, near, nearer, far, farther = ratios.T
-    is_huge = jnp.stack([jnp.abs(x).max(initial=0) > _HUGE for x in _floats(top.point)] + [False])
-    has_overflowed = ~(beyond < jnp.inf) | ((beyond == -jnp.inf) & is_huge.any())
+    sizes = [jnp.abs(x).max(initial=0) for x in jax.tree.leaves(top.point) if is_float(x)]
+    is_huge = jnp.stack([0.0, *sizes]).max() > _HUGE
+    has_overflowed = ~(beyond < jnp.inf) | ((beyond == -jnp.inf) & is_huge)
     last = here - near
-    return jnp.any(
+    return (
         (here - far > _GAIN + top.rounding)
         & ((here - far > 0.85 * (far - farther)) | (farther == -jnp.inf))
         & (last > 0.45 * (near - nearer))
@@ -49,32 +65,31 @@ def _rises_outward(ratios: jax.Array, top: Sight) -> jax.Array:
     )
 
 
-def _floats(point: PyTree) -> list[jax.Array]:
-    return [x for x in jax.tree.leaves(point) if jnp.issubdtype(x.dtype, jnp.floating)]
+def _is_level(ratios: jax.Array, roundings: jax.Array) -> jax.Array:
+    """Say at which rungs of each ladder the rise has clearly died down."""
+    gains = jnp.diff(ratios, prepend=ratios[:, :1])
+    most = lax.cummax(gains, 1)
+    return (jnp.abs(gains) + roundings < 0.4 * most) & (most < jnp.inf)
 
 
-def _is_pole(chart: Chart, top: Sight, others: PyTree) -> jax.Array:
-    """Step away from the top, towards each other point, and see if the ratio falls as a log."""
-    if not _floats(top.point):
-        return jnp.bool_(False)
-    problem, dtype = chart.problem, working_dtype()
-    eps = float(np.finfo(dtype).eps)
+def _steps_away(point: PyTree, others: PyTree) -> PyTree:
+    """Return a ladder of steps towards each other point, from the least that floats resolve."""
+    dtype = working_dtype()
+    eps, count = float(np.finfo(dtype).eps), len(jax.tree.leaves(others)[0])
 
-    def ratio(index: jax.Array) -> jax.Array:
-        other, rung = jnp.divmod(index, len(_LADDER))
-
-        def move(x: jax.Array, ends: jax.Array) -> jax.Array:
-            if not jnp.issubdtype(x.dtype, jnp.floating):
+    def step(other: PyTree, rung: jax.Array) -> PyTree:
+        def move(x: jax.Array, end: jax.Array) -> jax.Array:
+            if not is_float(x):
                 return x
-            way = ends[other] - x
-            least = jnp.maximum(4 * eps * jnp.abs(x), max(16 * eps, 1e-9) * jnp.abs(way))
-            return x + (jnp.sign(way) * least * jnp.asarray(_LADDER, dtype)[rung]).astype(x.dtype)
+            least = jnp.maximum(4 * eps * jnp.abs(x), max(16 * eps, 1e-9) * jnp.abs(end - x))
+            return x + (jnp.sign(end - x) * least * rung).astype(x.dtype)
 
-        x = jax.tree.map(move, top.point, others)
-        return sight(problem, x, problem.dist.log_prob(x), top.log_density).ratio
+        return jax.tree.map(move, point, other)
 
-    count = len(jax.tree.leaves(others)[0])
-    ratios = map_points(ratio, chart.footprint, jnp.arange(count * len(_LADDER)))
-    falls = -jnp.diff(ratios.reshape(count, -1))
-    is_steady = (falls.min(1) > _GAIN + top.rounding) & (falls.max(1) < 1.6 * falls.min(1))
-    return is_steady.any()
+    ends = rows(others, np.arange(count).repeat(len(_INWARD)))
+    return jax.vmap(step)(ends, np.tile(_INWARD, count).astype(dtype))
+
+
+def _is_pole(ratios: jax.Array, top: Sight) -> jax.Array:
+    falls = -jnp.diff(ratios)
+    return jnp.any((falls.min(1) > _GAIN + top.rounding) & (falls.max(1) < 1.6 * falls.min(1)))

@@ -17,14 +17,13 @@ from jaxint.core.failure import Verdict, show
 from jaxint.core.status import Status, flag
 from jaxint.sampling import faults, probes
 from jaxint.sampling.problem import Problem
-from jaxint.sampling.rejection.bound import Bound, broken_requirements
+from jaxint.sampling.rejection.bound import NEGLIGIBLE, Bound, broken_requirements
 from jaxint.sampling.rejection.cover import uncovered
 from jaxint.sampling.rejection.job import Job, rounding
 from jaxint.sampling.rejection.loop import MAX_RESTARTS, Tally
 
 _FEW = 20  # the acceptances that an error bar needs
 _MISSED = 1e-3  # the share of the target outside the support past which there is no answer
-_EXCESS = 1e-6  # likewise, the share above a given bound where no proposal went
 
 
 class Summary(NamedTuple):
@@ -71,7 +70,7 @@ def conclude(
         value, jnp.where(is_few, jnp.inf, error), tally.proposed,
         flag(is_few, Status.TOO_FEW_DRAWS), None, math.inf, "log normaliser", "rejection",
     )  # fmt: skip
-    is_exceeded = (watch.breaches > 0) | (bound.log_excess > value + math.log(_EXCESS))
+    is_exceeded = (watch.breaches > 0) | (bound.log_excess > value + math.log(NEGLIGIBLE))
     status = jnp.where(
         is_exceeded if bound.is_given else bound.is_unbounded | (watch.breaches > MAX_RESTARTS),
         np.int32(Status.BOUND_EXCEEDED if bound.is_given else Status.UNBOUNDED_RATIO),
