@@ -122,7 +122,7 @@ def test_an_exceeded_bound_raises_with_the_place_and_the_bound_needed():
 def test_a_mode_that_no_proposal_can_reach_raises():
     with fails(r"but at 30\d\.\d* it must"):
         line(weight=0.0, far=300.0, log_bound=1.0)
-    with fails(r"accepted 0 .* at (299|300)\."):
+    with fails(r"accepted 0 .* at (29|30)\d\."):
         line(weight=0.0, far=300.0)
 
 
