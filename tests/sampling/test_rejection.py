@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.scipy import stats as jst
+from jax.scipy.special import gammaln
 from scipy import integrate, optimize, stats
 
 import jaxint
@@ -196,6 +197,18 @@ def test_a_heavy_tailed_laplace_fit_covers_what_the_fit_does_not():
     assert_holds(draws.log_normalizer, 0.0)
     with pytest.raises(ValueError, match="df must be positive"):
         fit.heavy_tailed(-1)
+
+
+@in_double
+def test_rounding_error_in_a_dead_tail_is_not_a_peak():
+    def target(t):
+        """Student's t, and a difference that is zero but for rounding, which grows as exp(t)."""
+        a = jnp.exp(t / 1000)
+        return jst.t.logpdf(t, 3) + (gammaln(a + 1) - gammaln(a) - jnp.log(a))
+
+    for log_bound in (None, 0.27):
+        draws = rejection(KEY, target, jaxint.Cauchy(0.0, 1.0), 200, log_bound=log_bound)
+        assert_tight(draws, math.log(3**1.5 / 4))
 
 
 class Wide:

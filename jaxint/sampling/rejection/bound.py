@@ -27,13 +27,14 @@ from jaxint.sampling.rejection.chart import (
     sight,
 )
 from jaxint.sampling.rejection.climb import climb, score_of
-from jaxint.sampling.rejection.growth import look_around
+from jaxint.sampling.rejection.growth import Summit, is_noise, look_around
 from jaxint.sampling.rejection.job import Job
 from jaxint.sampling.rejection.scouts import scouts
 
 NEGLIGIBLE = 1e-6  # the share of the target that may lie above the bound, where no proposal went
 _MARGIN = 0.01
 _FURTHEST = 100.0
+_RETREAT = 0.8
 _SCOUTS = 4096
 _NEIGHBOURS = 4
 
@@ -73,35 +74,70 @@ def bound_of(problem: Problem, job: Job, given: Any) -> Bound:
 def _search(count: int, problem: Problem, job: Job, given: Any) -> Bound:
     chart = chart_of(problem, job.is_flat)
     zs, seen, log_masses = _scout(problem, chart, count)
-    scores = score_of(seen)
-    far = _off_the_chart(chart, seen)
     log_excess, is_unbounded = jnp.full((), -jnp.inf, working_dtype()), jnp.bool_(False)
     if given is not None:
-        if far is not None:
-            seen, log_masses = joined((seen, log_masses), far)
-        masses = _target_masses(seen, log_masses, given)
-        log_excess = jax.nn.logsumexp(masses)
-        # The highest ratio where there is mass; further out it may be of no account.
-        scores = jnp.where(masses >= log_excess - 10, score_of(seen), -jnp.inf)
-        top = rows(seen, jnp.argmax(scores))
+        top, log_excess = _test(chart, seen, log_masses, given)
     elif chart is None:
-        top = rows(seen, jnp.argmax(scores))
+        top = rows(seen, jnp.argmax(score_of(seen)))
     else:
-        heaviest = jnp.where(scores > -jnp.inf, seen.log_density, -jnp.inf)
-        others = jnp.argmax(heaviest.reshape(_NEIGHBOURS, -1), 1)
-        others += np.arange(_NEIGHBOURS, dtype=others.dtype) * (len(scores) // _NEIGHBOURS)
-        top, is_unbounded = look_around(chart, climb(chart, zs, scores), rows(seen.point, others))
-        if far is not None:
-            masses = _target_masses(*far, top.ratio)
-            matters = masses.max() > _target_masses(seen, log_masses).max() + math.log(NEGLIGIBLE)
-            heaviest = rows(far[0], jnp.argmax(masses))
-            top = jax.tree.map(partial(jnp.where, matters & ~is_unbounded), heaviest, top)
+        top, is_unbounded = _find(chart, zs, seen, log_masses)
     ratio = jnp.where(top.ratio < jnp.inf, top.ratio, -jnp.inf)
     is_broken = jnp.stack([is_unbounded, *broken_requirements(problem, given).values()]).any()
     return Bound(
         ratio + _MARGIN if given is None else given, top.point, ratio, log_excess, is_unbounded,
         ~is_broken, given is not None, chart is not None,
     )  # fmt: skip
+
+
+def _test(
+    chart: Chart | None, seen: Sight, log_masses: jax.Array, given: jax.Array
+) -> tuple[Sight, jax.Array]:
+    """Return the highest ratio where there is mass above a given bound, and that mass's log."""
+    others, far = _typical(seen), _off_the_chart(chart, seen)
+    if far is not None:
+        seen, log_masses = joined((seen, log_masses), far)
+    masses = _target_masses(seen, log_masses, given)
+    log_excess = jax.nn.logsumexp(masses)
+    top = rows(seen, jnp.argmax(jnp.where(masses >= log_excess - 10, score_of(seen), -jnp.inf)))
+    if chart is None:
+        return top, log_excess
+    return top, jnp.where(is_noise(chart, top, others), -jnp.inf, log_excess)
+
+
+def _find(
+    chart: Chart, zs: jax.Array, seen: Sight, log_masses: jax.Array
+) -> tuple[Sight, jax.Array]:
+    """Return the ratio's top, and whether it has none.
+
+    Far out, a log density such as ``gammaln(a + k) - gammaln(a)`` is all rounding error. If the top
+    is there, the search draws back.
+    """
+    others, scores = _typical(seen), score_of(seen)
+
+    def attempt(state: tuple[Summit, jax.Array]) -> tuple[Summit, jax.Array]:
+        z = climb(chart, zs, scores, state[1])
+        return look_around(chart, z, others), _RETREAT * jnp.linalg.norm(z)
+
+    def must_retreat(state: tuple[Summit, jax.Array]) -> jax.Array:
+        return state[0].is_noise & (state[1] > math.sqrt(chart.size) + 1)
+
+    first = Summit(rows(seen, 0), jnp.bool_(False), jnp.bool_(True)), jnp.full((), np.inf, zs.dtype)
+    (top, is_unbounded, _), _ = lax.while_loop(must_retreat, attempt, first)
+    far = _off_the_chart(chart, seen)
+    if far is not None:
+        masses = _target_masses(*far, top.ratio)
+        heaviest = rows(far[0], jnp.argmax(masses))
+        matters = masses.max() > _target_masses(seen, log_masses).max() + math.log(NEGLIGIBLE)
+        matters &= ~is_unbounded & ~is_noise(chart, heaviest, others)
+        top = jax.tree.map(partial(jnp.where, matters), heaviest, top)
+    return top, is_unbounded
+
+
+def _typical(seen: Sight) -> PyTree:
+    """Return a few central points at which the target is not zero."""
+    densities = jnp.where(score_of(seen) > -jnp.inf, seen.log_density, -jnp.inf)
+    groups = densities.reshape(_NEIGHBOURS, -1)
+    return rows(seen.point, groups.argmax(1) + jnp.arange(_NEIGHBOURS) * groups.shape[1])
 
 
 def _off_the_chart(chart: Chart | None, seen: Sight) -> tuple[Sight, jax.Array] | None:

@@ -60,9 +60,10 @@ def _starts(zs: jax.Array, scores: jax.Array) -> tuple[jax.Array, jax.Array]:
     return chosen, jnp.minimum(0.7 * jnp.sqrt(jnp.where(gaps > 0, gaps, 9).min(1) / size), 1)
 
 
-def climb(chart: Chart, zs: jax.Array, scores: jax.Array) -> jax.Array:
-    """Return the highest coordinates that can be reached from these scored ones."""
+def climb(chart: Chart, zs: jax.Array, scores: jax.Array, radius: jax.Array) -> jax.Array:
+    """Return the highest coordinates within a radius that these scored ones lead to."""
     size, dtype = chart.size, zs.dtype
+    scores = jnp.where(jnp.linalg.norm(zs, axis=-1) <= radius, scores, -jnp.inf)
     brood = 16 if size <= 2 else 32 if size <= 8 else 64
     chosen, steps = _starts(zs, scores)
     count = len(chosen)
@@ -75,6 +76,7 @@ def climb(chart: Chart, zs: jax.Array, scores: jax.Array) -> jax.Array:
         moves = noise if climbers.factor is None else dot(noise, climbers.factor)
         free = climbers.mean[:, None] + climbers.step[:, None, None] * moves
         tried = jnp.clip(free, -reach(), reach())
+        tried *= jnp.minimum(radius / jnp.linalg.norm(tried, axis=-1, keepdims=True), 1)
         scores = score_of(chart.look(tried.reshape(-1, size))).reshape(count, brood)
         scores -= 0.01 * jnp.sum(jnp.square(free - tried), -1)
         return number + 1, jax.vmap(_adapted)(climbers, noise, moves, tried, scores)

@@ -5,6 +5,8 @@ even the slowest growth that matters, a logarithm's, gains as much in each step 
 ladder as in the one before.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,8 +22,16 @@ _RAY = np.array([1, 1.05, 0.95, 0.9, 0.5**0.5, 0.5])
 _INWARD, _OUTWARD = 4.0 ** np.arange(4), 2.0 ** np.arange(10)
 
 
-def look_around(chart: Chart, z: jax.Array, others: PyTree) -> tuple[Sight, jax.Array]:
-    """Return the top that the search's best coordinates lead to, and whether there is none.
+class Summit(NamedTuple):
+    """The highest point found, and whether to believe in it."""
+
+    top: Sight
+    is_unbounded: jax.Array
+    is_noise: jax.Array
+
+
+def look_around(chart: Chart, z: jax.Array, others: PyTree) -> Summit:
+    """Return the top that the search's best coordinates lead to.
 
     ``others`` are some points at which the target is not zero.
     """
@@ -43,11 +53,17 @@ def look_around(chart: Chart, z: jax.Array, others: PyTree) -> tuple[Sight, jax.
     ladders = [x[: len(stretches)].reshape(count, -1) for x in (further.ratio, further.rounding)]
     is_level = _is_level(*ladders) & is_remote
 
-    is_pole = _is_pole(further.ratio[len(stretches) :].reshape(-1, len(_INWARD)), top)
-    is_unbounded = is_pole | jnp.any(rises & ~is_level.any(1))
+    falls = _falls(top, further.ratio[len(stretches) :])
+    is_unbounded = _is_pole(falls[:, 1:], top) | jnp.any(rises & ~is_level.any(1))
     limits = jnp.where(is_level, ladders[0] - ladders[1], -jnp.inf)
     limit, is_higher = rows(further, jnp.argmax(limits)), limits.max() > top.ratio
-    return jax.tree.map(lambda a, b: jnp.where(is_higher, a, b), limit, top), is_unbounded
+    highest = jax.tree.map(lambda a, b: jnp.where(is_higher, a, b), limit, top)
+    return Summit(highest, is_unbounded, _is_erratic(falls, top))
+
+
+def is_noise(chart: Chart, top: Sight, others: PyTree) -> jax.Array:
+    """Say whether the ratio at a point is only what is left of huge terms that should cancel."""
+    return _is_erratic(_falls(top, chart.look_at(_steps_away(top.point, others)).ratio), top)
 
 
 def _rises(ratios: jax.Array, top: Sight) -> jax.Array:
@@ -87,9 +103,19 @@ def _steps_away(point: PyTree, others: PyTree) -> PyTree:
         return jax.tree.map(move, point, other)
 
     ends = rows(others, np.arange(count).repeat(len(_INWARD)))
-    return jax.vmap(step)(ends, np.tile(_INWARD, count).astype(dtype))
+    rungs = np.outer(np.linspace(1, 2, count), _INWARD)  # the directions may well be the same
+    return jax.vmap(step)(ends, rungs.ravel().astype(dtype))
 
 
-def _is_pole(ratios: jax.Array, top: Sight) -> jax.Array:
-    falls = -jnp.diff(ratios)
+def _falls(top: Sight, ratios: jax.Array) -> jax.Array:
+    return -jnp.diff(ratios.reshape(-1, len(_INWARD)), prepend=top.ratio)
+
+
+def _is_erratic(falls: jax.Array, top: Sight) -> jax.Array:
+    """No peak, edge or pole goes both up and down within a few hundred floats."""
+    is_large = jnp.isfinite(falls) & (jnp.abs(falls) > 1 + top.rounding)
+    return jnp.any((is_large & (falls > 0)).any(1) & (is_large & (falls < 0)).any(1))
+
+
+def _is_pole(falls: jax.Array, top: Sight) -> jax.Array:
     return jnp.any((falls.min(1) > _GAIN + top.rounding) & (falls.max(1) < 1.6 * falls.min(1)))

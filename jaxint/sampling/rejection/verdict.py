@@ -127,7 +127,8 @@ def _explain(status: Status, facts: dict[str, Any]) -> str:
         )
     accepted, proposed = int(facts["accepted"]), int(facts["proposed"])
     seen = (
-        f"The log bound is {log_bound:.4g}, and the highest log ratio seen {ratio:.4g}, at {point}"
+        f"The log bound is {log_bound:.4g}, and the highest log ratio seen {ratio:.4g}, at "
+        f"{point}; check that the log density is accurate there"
         if ratio > -np.inf
         else "The target was zero at every point tried"
     )
