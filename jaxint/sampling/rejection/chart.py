@@ -128,7 +128,7 @@ def joined(*trees: PyTree) -> Any:
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *trees)
 
 
-def on_line(start: PyTree, end: PyTree, share: jax.Array) -> PyTree:
+def on_line(start: PyTree, end: PyTree, share: Any) -> PyTree:
     """Return the point at this share of the way, which may be over one; integers are rounded."""
 
     def move(a: jax.Array, b: jax.Array) -> jax.Array:

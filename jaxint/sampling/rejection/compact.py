@@ -66,7 +66,7 @@ def append(
     def whole_block(state: tuple[PyTree, jax.Array]) -> tuple[PyTree, jax.Array]:
         return write(state[0], places.ravel(), lambda x: x), jnp.int32(ROWS)
 
-    def lowest_bits(state: tuple[PyTree, jax.Array, jax.Array]) -> Any:
+    def lowest_bits(state: Any) -> Any:
         draws, turn, words = state
         rows = lax.population_count(~words & (words - 1)).astype(np.int32) & (ROWS - 1)
         index = rows * width + lax.iota(np.int32, width)

@@ -5,7 +5,7 @@ even the slowest growth that matters, a logarithm's, gains as much in each step 
 ladder as in the one before.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -93,7 +93,7 @@ def _steps_away(point: PyTree, others: PyTree) -> PyTree:
     dtype = working_dtype()
     eps, count = float(np.finfo(dtype).eps), len(jax.tree.leaves(others)[0])
 
-    def step(other: PyTree, rung: jax.Array) -> PyTree:
+    def step(other: PyTree, rung: Any) -> PyTree:
         def move(x: jax.Array, end: jax.Array) -> jax.Array:
             if not is_float(x):
                 return x
