@@ -9,7 +9,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # child process
 
 import jax
 
-from benchmarks import adaptive, bayes, quadrature, rules, sampling
+from benchmarks import adaptive, bayes, quadrature, rejection, rules, sampling
 
 SECTIONS = {
     "iid": sampling.iid,
@@ -17,6 +17,7 @@ SECTIONS = {
     "genz": sampling.genz_efficiency,
     "plain": sampling.plain_call,
     "long": sampling.long_runs,
+    "rejection": rejection.rates,
     "vegas": adaptive.vegas_efficiency,
     "tolerance": adaptive.to_tolerance,
     "posterior": bayes.efficiency,

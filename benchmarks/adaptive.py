@@ -69,7 +69,10 @@ def vegas_efficiency(n=10**6, runs=12):
                 "vegas rmse": peer_square**0.5,
                 "efficiency ratio": peer_seconds * peer_square / (seconds * square),
             })  # fmt: skip
-    return [*rows, geometric_mean(rows, "efficiency ratio")]
+    # The map's pieces fit a Lorentzian all but exactly, which would swamp the mean.
+    others = [row for row in rows if "lorentzian" not in row["case"]]
+    mean = geometric_mean(others, "efficiency ratio")
+    return [*rows, mean | {"case": "geometric mean, less lorentzian"}]
 
 
 def _asian_call(dates, xp):
@@ -110,13 +113,13 @@ def _qmcpy(rule, f, is_normal, dimension, seed):
     return float(np.squeeze(value)), data.n_total
 
 
-def _ours(f, dist, seed):
-    estimate = jaxint.monte_carlo(jax.random.key(seed), f, dist, 2**32, rtol=RTOL)
+def _ours(run, seed):
+    estimate = run(jax.random.key(seed))
     return float(estimate.value), int(estimate.evals)
 
 
-def to_tolerance(runs=3):
-    """Plain calls to rtol=1e-4 in float64, against the fastest of three QMCPy rules."""
+def to_tolerance(runs=7):
+    """Runs to rtol=1e-4 in float64, against the fastest of three QMCPy rules."""
     jax.config.update("jax_enable_x64", True)
     cases = {
         f"{family}, {d}": (genz(family, d, 0)[0], genz(family, d, 0, np)[0], False, d)
@@ -131,17 +134,21 @@ def to_tolerance(runs=3):
         }
         first = {rule: t for rule, (t, x) in _trials(rules, 1).items() if np.isfinite(x).all()}
         best = min(first, key=first.get)
-        _ours(f, dist, 0)
-        results = _trials({"ours": partial(_ours, f, dist), best: rules[best]}, runs)
-        (seconds, ours), (peer_seconds, theirs) = results.values()
+        run = partial(jaxint.monte_carlo, f=f, dist=dist, n=2**32, rtol=RTOL)
+        calls = {"plain": partial(_ours, run), "jit": partial(_ours, jax.jit(run))}
+        _trials(calls, 1)
+        results = _trials(calls | {best: rules[best]}, runs)
+        (seconds, ours), (jit_seconds, _), (peer_seconds, theirs) = results.values()
         rows.append({
             "case": name,
-            "jaxint ms": 1e3 * seconds,
-            "jaxint points": np.median(ours[:, 1]),
+            "plain ms": 1e3 * seconds,
+            "jit ms": 1e3 * jit_seconds,
+            "points": np.median(ours[:, 1]),
             "QMCPy rule": best,
             "QMCPy ms": 1e3 * peer_seconds,
             "QMCPy points": np.median(theirs[:, 1]),
             "largest gap": np.max(np.abs(ours[:, 0] / theirs[:, 0] - 1)),
-            "ratio": peer_seconds / seconds,
+            "QMCPy / plain": peer_seconds / seconds,
+            "QMCPy / jit": peer_seconds / jit_seconds,
         })  # fmt: skip
-    return [*rows, geometric_mean(rows, "ratio")]
+    return [*rows, geometric_mean(rows, "QMCPy / plain") | geometric_mean(rows, "QMCPy / jit")]

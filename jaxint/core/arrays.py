@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 PyTree = Any
 
@@ -16,12 +17,21 @@ def working_dtype() -> np.dtype:
 
 def dot(a: jax.Array, b: jax.Array | np.ndarray) -> jax.Array:
     """Multiply matrices at full precision, which a GPU does not do by default."""
-    return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
 def read(table: jax.Array, rows: Any) -> jax.Array:
     """Index with rows that are known to be in range, which spares the checks."""
     return table.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def stored(array: jax.Array) -> jax.Array:
+    """Return an array that is computed once: XLA repeats work in each user, up to a division.
+
+    The divisor changes nothing, but XLA cannot tell, nor turn the division into a product.
+    """
+    zero, one, two = (lax.full_like(array, number) for number in range(3))
+    return lax.div(array, lax.select(lax.eq(array, zero), two, one))
 
 
 def is_traced(tree: PyTree) -> bool:

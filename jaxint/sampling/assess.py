@@ -24,7 +24,7 @@ _FAR_TAIL = 10  # errors' worth of unreached tail past which the error bar is vo
 _STOPPED = 1.1  # a run to a tolerance tends to stop when its few scramblings agree by chance
 _UNSEEN_STEP = 1 / 32  # the share of the allowance for a step that always stays
 _STRAYED = 7  # errors by which a control's average must miss its mean for that to be wrong
-_MISSED = 1e-3  # the share of the integral outside the support past which there is no answer
+MISSED = 1e-3  # the share of the integral outside the support past which there is no answer
 
 
 class Reading(NamedTuple):
@@ -222,7 +222,7 @@ def allow_for_support(
     """
     every: list[Any] = [readings.log_normalizer, *readings.values]
     pairs = list(zip(every, jax.tree.leaves(shift), strict=True))
-    large = [own > _MISSED * reading.scale for reading, own in pairs]
+    large = [own > MISSED * reading.scale for reading, own in pairs]
     # The probe's narrow reflections cover only a part of the outside, so it reads low.
     normalizer, *values = (
         _widened(reading, 2 * own, flag(is_large, Status.PARTIAL_COVER))

@@ -8,14 +8,14 @@ import jax
 
 from jaxint.core.arrays import choice
 from jaxint.core.bits import as_key
-from jaxint.core.closure import Closure, check_callable, check_real_logs, trace, trace_log_density
+from jaxint.core.closure import Closure, check_callable, check_real_logs, trace
 from jaxint.core.estimate import Estimate
 from jaxint.distributions.joint import as_distribution, draw_shape
 from jaxint.sampling.control import with_control
 from jaxint.sampling.draws import check_room, weighted_draws
 from jaxint.sampling.driver import WeightedEstimate, estimate
 from jaxint.sampling.points import Plan, plan
-from jaxint.sampling.problem import Problem
+from jaxint.sampling.problem import Problem, target_of
 from jaxint.sampling.stopping import Aim, aim_of
 
 
@@ -124,13 +124,9 @@ def importance(
     """
     key, proposal = as_key(key), as_distribution(proposal, "proposal")
     choice(normalized, "normalized", (None, True, False))
-    is_function = callable(target) and not hasattr(target, "log_prob")
-    if is_function:
-        target = trace_log_density(target, draw_shape(proposal), args, "target")
-    else:
-        target = as_distribution(target, "target")
+    target = target_of(target, proposal, args)
     integrand = None if f is None else _integrand(f, proposal, args, log)
-    self_normalized = is_function if normalized is None else not normalized
+    self_normalized = isinstance(target, Closure) if normalized is None else not normalized
     checked = _is_checked(gradient)
     problem = Problem(proposal, integrand, target, "importance", self_normalized, log, checked)
     aim = aim_of(rtol, atol)

@@ -9,8 +9,17 @@ import jax
 import jax.numpy as jnp
 
 from jaxint.core.arrays import PyTree, working_dtype
+from jaxint.core.closure import trace_log_density
 from jaxint.core.structure import footprint_of
 from jaxint.distributions.base import Distribution
+from jaxint.distributions.joint import as_distribution, draw_shape
+
+
+def target_of(target: Any, proposal: Distribution, args: Any) -> Any:
+    """Return a user's target as a distribution, or as a traced log density."""
+    if callable(target) and not hasattr(target, "log_prob"):
+        return trace_log_density(target, draw_shape(proposal), args, "target")
+    return as_distribution(target, "target")
 
 
 class Terms(NamedTuple):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxint.core.arrays import working_dtype
+from jaxint.core.arrays import stored, working_dtype
 from jaxint.core.batching import any_lane, in_chunks
 from jaxint.core.block_sum import block_width, fold_blocks
 from jaxint.core.compiling import Effort, compiled
@@ -69,10 +69,6 @@ def stepper(
     """Return the function that adds to the totals the block that begins at an index."""
     points, is_long = Points.of(key, plan, problem.dist.dimension), plan.draws > _SHORT_RUN
 
-    # XLA repeats cheap work for each of its uses, but never a division. This one is by 1, in a
-    # form that XLA cannot see through, so that the user's function runs once for each point.
-    one = (points.key_seeds[0][0] | 1).clip(0, 1).astype(working_dtype())
-
     def step(totals: Totals, start: Any) -> Totals:
         index, inside = indices(start, width), points.inside(start, width)
         terms = over_block(problem.terms, points.block(start, width), inlines=is_long)
@@ -86,7 +82,7 @@ def stepper(
             return _tally(problem, plan, totals._replace(marks=marks), terms, start, None)
 
         if not is_long:
-            return carefully(jax.tree.map(lambda leaf: leaf / one, terms))
+            return carefully(jax.tree.map(stored, terms))  # or f would run once for each sum
         # In most blocks every point counts, which one sum shows.
         is_clean = jnp.isfinite(sum(jnp.sum(leaf) for leaf in jax.tree.leaves(terms)))
         is_clean &= start + np.uint32(width) <= plan.counts.min()

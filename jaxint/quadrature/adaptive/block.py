@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxint.core.arrays import stored
 from jaxint.core.batching import block_budget
 from jaxint.core.lanes import Lanes
 from jaxint.quadrature.adaptive import pool
@@ -111,7 +112,7 @@ def look(
     is_crowded = (block.low == 0) & (block.anchor == 0) & (block.pace <= _FASTEST) & crowds
     distance, slope = place_nodes(rule.nodes, block.low, block.high, nudge, is_crowded)
     heights = evaluate(integrands, lane, block.anchor[None] + block.sign[None] * distance)
-    parts = [pool.stored(part * slope[None]) for part in heights]
+    parts = [stored(part * slope[None]) for part in heights]
     values, reading = jnp.concatenate(parts), joined(list(map(read, parts)))
 
     before, last = (jnp.abs(values[:, i]) * (1 - rule.nodes[i]) for i in (-3, -2))

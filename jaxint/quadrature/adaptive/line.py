@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxint.core.arrays import is_traced, total_size
+from jaxint.core.arrays import is_traced, stored, total_size
 from jaxint.core.batching import block_budget
 from jaxint.core.compiling import Effort, compiled
 from jaxint.core.lanes import Lanes, escalate, pooled
@@ -71,12 +71,12 @@ def _glance(problems: Lanes) -> tuple[Outcome, jax.Array]:
             nodes < 0.5, low[None] + length[None] * nodes, high[None] - length[None] * (1 - nodes)
         )
         x = jnp.where(np.isnan(nodes), centre[None], x)
-        parts = list(map(pool.stored, evaluate(problems.select(lambda p: p.f), ids, x)))
+        parts = list(map(stored, evaluate(problems.select(lambda p: p.f), ids, x)))
         value, error, mass, has_spike = joined([read(part[:, :-1]) for part in parts])
         # A witness that is NaN, or right on a node, tells nothing.
         miss = joined(
             [
-                pool.stored(part[:, -1] - interpolate(rule, part, (centre - low) / length))
+                stored(part[:, -1] - interpolate(rule, part, (centre - low) / length))
                 for part in parts
             ]
         )

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from numpy.polynomial import legendre
 
-from jaxint.quadrature.adaptive.pool import stored
+from jaxint.core.arrays import stored
 
 
 class Rule(NamedTuple):

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxint.core.arrays import stored
 from jaxint.quadrature.adaptive.integrands import Integrand
-from jaxint.quadrature.adaptive.pool import stored
 
 LONG = 256.0  # a longer panel at an anchor could step over a feature of unit size
 _HALF_LINE = np.array([0, 4, 64, 2**13, np.inf])

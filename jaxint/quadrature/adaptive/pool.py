@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxint.core.arrays import PyTree, read
+from jaxint.core.arrays import PyTree, read, stored
 from jaxint.core.lanes import Lanes
 from jaxint.core.sums import Compensated
 from jaxint.quadrature.adaptive.problem import Problem, Tolerance
@@ -54,13 +54,6 @@ def drain(
 
     stack = jnp.zeros((capacity, seeds.shape[1]), seeds.dtype)
     return lax.while_loop(lambda carry: carry[2], body, exchange(stack, 0, state, wanted, seeds))[3]
-
-
-def stored(array: jax.Array) -> jax.Array:
-    """Return an array that is computed once: XLA repeats work in each user, up to a division."""
-    return lax.div(
-        array, lax.select(array != array, lax.full_like(array, 2), lax.full_like(array, 1))
-    )
 
 
 def lookup(table: jax.Array, ids: jax.Array) -> jax.Array:

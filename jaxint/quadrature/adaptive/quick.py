@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxint.core.arrays import stored
 from jaxint.core.lanes import Lanes, pooled
 from jaxint.core.status import Status
 from jaxint.quadrature.adaptive import pool
@@ -69,7 +70,7 @@ def _sweep(lanes: Lanes) -> Any:
         ) & jnp.isfinite(mass).all(0)
         # 0 is padding, 1 is done, 2 is split and 3 gives up.
         fate = block.is_real * jnp.where(is_good, 1, jnp.where(can_split, 2, 3)).astype(info.dtype)
-        fate = pool.stored(fate)
+        fate = stored(fate)
         lost = jnp.where(fate == 3, np.nan, 0).astype(info.dtype)[None]
         columns = jnp.where((fate == 1)[None], jnp.concatenate([value, error, mass]), lost)
         columns = jnp.concatenate([columns, jnp.where(fate > 0, seen.evals, 0)[None]])

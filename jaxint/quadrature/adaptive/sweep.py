@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxint.core.arrays import stored
 from jaxint.core.lanes import Lanes, pooled
 from jaxint.core.sums import Compensated
 from jaxint.quadrature.adaptive import pool
@@ -137,7 +138,7 @@ def _step(
         [_PADDING, _FAILED, _SPLIT, _DONE, _OPEN],
         _FAILED,
     )
-    fate = pool.stored(fate.astype(info.dtype))
+    fate = stored(fate.astype(info.dtype))
     is_done = (fate == _DONE) | (fate == _FAILED)
 
     is_void = is_bad & (is_done & (floats > 64))[None]
@@ -170,10 +171,10 @@ def _step(
     middle = jnp.where(jnp.isinf(high), low, low / 2 + high / 2)
     where = jnp.stack([block.anchor + block.sign * middle, is_tiny * (one + is_bad.any(0))])
     state = _State(
-        pool.added(state.sums, lane, pool.stored(columns)),
+        pool.added(state.sums, lane, stored(columns)),
         largest,
-        pool.raised(state.marks, block.half.astype(np.int32), pool.stored(marks)),
-        pool.worst(state.worst, lane, pool.stored(score), where),
+        pool.raised(state.marks, block.half.astype(np.int32), stored(marks)),
+        pool.worst(state.worst, lane, stored(score), where),
     )
     return state, fate == _SPLIT, seen.pace
 

@@ -8,14 +8,13 @@ import numpy as np
 
 from jaxint.core.arrays import PyTree, count, floats, is_traced, total_size
 from jaxint.core.bits import as_key
-from jaxint.core.closure import trace_log_density
 from jaxint.core.compiling import pipelined
 from jaxint.core.failure import settle
 from jaxint.distributions.base import Distribution
 from jaxint.distributions.joint import as_distribution, draw_shape
 from jaxint.sampling.draws import check_room
 from jaxint.sampling.points import Plan
-from jaxint.sampling.problem import Problem
+from jaxint.sampling.problem import Problem, target_of
 from jaxint.sampling.rejection.bound import bound_of
 from jaxint.sampling.rejection.job import Job
 from jaxint.sampling.rejection.loop import accept
@@ -62,13 +61,8 @@ def rejection(
         (100000,) 1.0 0.65
     """
     key, dist, n = as_key(key), as_distribution(proposal, "proposal"), count(n, "n")
-    shape = draw_shape(dist)
-    check_room(Plan(False, n, 1), max(total_size(shape), 2))
-    if callable(target) and not hasattr(target, "log_prob"):
-        target = trace_log_density(target, shape, args, "target")
-    else:
-        target = as_distribution(target, "target")
-    problem = Problem(dist, None, target, "rejection", self_normalized=True)
+    check_room(Plan(False, n, 1), max(total_size(draw_shape(dist)), 2))
+    problem = Problem(dist, None, target_of(target, dist, args), "rejection", self_normalized=True)
     job, given = Job(n, _rate(min_acceptance), _is_flat(proposal)), _bound(log_bound)
 
     samples, summary, suspect, evidence = _stages(key, problem, job, given)

@@ -12,33 +12,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxint.core.arrays import PyTree
+from jaxint.core.arrays import PyTree, read, stored
 from jaxint.core.batching import any_lane
 from jaxint.sampling.rejection.job import ROWS
 
 _WIDE = 128  # the columns from which a second way to copy repays its compilation
 _SPARSE = 10  # the most accepted points in a column for which that way is the faster
-_UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
-def pack(flags: jax.Array, one: jax.Array) -> jax.Array:
-    """Return a word for each column of (row, column) flags; see ``stored`` for ``one``."""
-    marks = stored(flags.astype(np.float32), one)
+def pack(flags: jax.Array) -> jax.Array:
+    """Return a word for each column of (row, column) flags."""
+    marks = stored(flags.astype(np.float32))
     bits = [lax.select(marks[row] > 0, *_both(1 << row, marks[row])) for row in range(ROWS)]
-    return stored(functools.reduce(lax.bitwise_or, bits), one)
+    return stored(functools.reduce(lax.bitwise_or, bits))
 
 
 def _both(bit: int, like: jax.Array) -> tuple[jax.Array, jax.Array]:
     return lax.full(like.shape, bit, np.uint32), lax.full(like.shape, 0, np.uint32)
-
-
-def stored(x: jax.Array, one: jax.Array) -> jax.Array:
-    """Make XLA compute an array once, and not again in each kernel that reads it.
-
-    It never repeats a division. This one is by 1, which it must not know, nor know to be the same
-    for each element.
-    """
-    return lax.div(x, jnp.where(x > 0, one.astype(x.dtype), 1))
 
 
 def append(
@@ -71,7 +61,7 @@ def append(
         rows = lax.population_count(~words & (words - 1)).astype(np.int32) & (ROWS - 1)
         index = rows * width + lax.iota(np.int32, width)
         own = jnp.where(words != 0, starts + turn, after)
-        draws = write(draws, own, lambda x: x.at[..., index].get(**_UNCHECKED))
+        draws = write(draws, own, lambda x: read(x, (..., index)))
         return draws, turn + 1, words & (words - 1)
 
     # A loop of one turn or none. A `cond` may copy all the draws, and with neither, the places

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxint.core.arrays import PyTree, working_dtype
+from jaxint.core.arrays import PyTree, stored, working_dtype
 from jaxint.core.batching import any_lane, block_budget, in_chunks
 from jaxint.core.block_sum import block_width
 from jaxint.core.compiling import Effort, compiled
@@ -17,7 +17,7 @@ from jaxint.distributions.joint import draw_shape
 from jaxint.sampling.points import Points
 from jaxint.sampling.problem import Problem
 from jaxint.sampling.rejection.bound import Bound
-from jaxint.sampling.rejection.compact import append, pack, stored
+from jaxint.sampling.rejection.compact import append, pack
 from jaxint.sampling.rejection.job import ROWS, Job, log_ratio, rounding
 from jaxint.sampling.stream import NOWHERE
 
@@ -72,14 +72,13 @@ def accept(key: jax.Array, problem: Problem, job: Job, bound: Bound) -> tuple[Py
 def _run(width: int, key: jax.Array, problem: Problem, job: Job, bound: Bound) -> Any:
     points = Points.of(key, job.plan, problem.dist.dimension)
     coins = Points.of(key, job.plan, 1, purpose=1)
-    one = (points.key_seeds[0][0] | 1).clip(0, 1)
     least, dtype = job.least_acceptance(problem.footprint()), working_dtype()
 
     def step(state: _State) -> _State:
         start, is_live, draws, (accepted, blocks, _, _, before) = state
         block = points.block(start, width)
         x, ratios = over_last_axes(
-            partial(_propose, problem, before.log_bound, one), block, (ROWS, width), inlines=True
+            partial(_propose, problem, before.log_bound), block, (ROWS, width), inlines=True
         )
         is_odd = is_live & (ratios.max() > before.log_bound)
 
@@ -91,7 +90,7 @@ def _run(width: int, key: jax.Array, problem: Problem, job: Job, bound: Bound) -
         is_kept = watch.breaches == before.breaches
         uniforms = 2 * jnp.abs(coins.block(start, width).tails[0])
         flags = (uniforms <= jnp.exp(ratios - before.log_bound)) & (ratios <= before.log_bound)
-        draws, count = append(draws, accepted, pack(flags & is_live, one), x)
+        draws, count = append(draws, accepted, pack(flags & is_live), x)
         accepted, blocks = (accepted + count) * is_kept, (blocks + is_live) * is_kept
         proposed, seen = blocks.astype(dtype) * (ROWS * width), accepted.astype(dtype)
 
@@ -120,18 +119,18 @@ def _run(width: int, key: jax.Array, problem: Problem, job: Job, bound: Bound) -
 
 
 def _propose(
-    problem: Problem, log_bound: jax.Array, one: jax.Array, tails: jax.Array, key: jax.Array
+    problem: Problem, log_bound: jax.Array, tails: jax.Array, key: jax.Array
 ) -> tuple[PyTree, jax.Array]:
     """Return a point and its log ratio: infinite for NaN, and the bound if within rounding."""
     x = problem.dist.transform(tails, key)
-    x = jax.tree.map(lambda y: stored(y, one) if jnp.issubdtype(y.dtype, jnp.floating) else y, x)
+    x = jax.tree.map(lambda y: stored(y) if jnp.issubdtype(y.dtype, jnp.floating) else y, x)
     log_proposal = problem.dist.log_prob(x)
     ratio = log_ratio(problem, x, log_proposal)
     holds = ratio - log_bound < rounding(log_bound, log_proposal)
     ratio = jnp.where(
         holds, jnp.minimum(ratio, log_bound), jnp.where(ratio < jnp.inf, ratio, jnp.inf)
     )
-    return x, stored(ratio, one)
+    return x, stored(ratio)
 
 
 def _noted(

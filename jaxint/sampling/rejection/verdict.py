@@ -16,6 +16,7 @@ from jaxint.core.estimate import Estimate
 from jaxint.core.failure import Verdict, show
 from jaxint.core.status import Status, flag
 from jaxint.sampling import faults, probes
+from jaxint.sampling.assess import MISSED
 from jaxint.sampling.problem import Problem
 from jaxint.sampling.rejection.bound import NEGLIGIBLE, Bound, broken_requirements
 from jaxint.sampling.rejection.cover import uncovered
@@ -23,7 +24,6 @@ from jaxint.sampling.rejection.job import Job, rounding
 from jaxint.sampling.rejection.loop import MAX_RESTARTS, Tally
 
 _FEW = 20  # the acceptances that an error bar needs
-_MISSED = 1e-3  # the share of the target outside the support past which there is no answer
 
 
 class Summary(NamedTuple):
@@ -63,7 +63,7 @@ def conclude(
     outside = probe(key, problem, job, jnp.maximum(value, info.min / 2))
     if outside is not None:
         error = jnp.hypot(error, 2 * outside[0])
-        missed = outside[0] > _MISSED, outside[1]
+        missed = outside[0] > MISSED, outside[1]
 
     is_few = accepted < _FEW
     normalizer = Estimate(

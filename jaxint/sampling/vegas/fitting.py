@@ -77,7 +77,7 @@ def fit(
 ) -> tuple[Separable, Any]:
     """Return the map, and the mass that it leaves out of each number. Neither has derivatives."""
     review = _trained(plan, key, box, integrand)
-    knots, left_out = either(review.is_neglectful, _mended, plan, key, box, integrand, review, aim)
+    knots, left_out = either(review.is_neglectful, _mended, plan, review, key, box, integrand, aim)
     return box.through(knots), left_out
 
 
@@ -107,27 +107,19 @@ def _review(box: Separable, scale: jax.Array, trained: Trained, plan: Schedule) 
 
 
 @compiled(0, effort=Effort.SOME)
-def _mended(
-    is_needed: bool,
-    plan: Schedule,
-    key: jax.Array,
-    box: Separable,
-    integrand: Integrand,
-    review: _Review,
-    aim: Aim | None,
-) -> tuple[jax.Array, jax.Array]:
+def _mended(is_needed: bool, plan: Schedule, review: _Review, *args: Any) -> Any:
     if not (is_needed and plan.climb.rounds):
         return review.knots, jnp.zeros_like(review.masses)
-    size = room(box, lax.stop_gradient(integrand), plan.climb)
-    return in_chunks(partial(_mend, plan), size)(key, box, integrand, review, aim)
+    _, box, integrand, _ = lax.stop_gradient(args)
+    return in_chunks(partial(_mend, plan), room(box, integrand, plan.climb))(review, *args)
 
 
 def _mend(
     plan: Schedule,
+    review: _Review,
     key: jax.Array,
     box: Separable,
     integrand: Integrand,
-    review: _Review,
     aim: Aim | None,
 ) -> tuple[jax.Array, jax.Array]:
     main, dimension = box.through(review.knots).prepared(1), len(box.low)
