@@ -13,6 +13,7 @@ from jaxint.core.bits import as_key
 from jaxint.core.closure import check_callable, trace
 from jaxint.core.compiling import Effort, compiled
 from jaxint.core.estimate import Estimate
+from jaxint.core.status import Status, flag, gravest
 from jaxint.distributions.separable import Separable
 from jaxint.sampling.driver import estimate
 from jaxint.sampling.points import plan
@@ -94,4 +95,5 @@ def _adjusted(result: Estimate, factor: jax.Array, left_out: jax.Array) -> Estim
     errors, unravel = ravel_pytree(result.error)
     errors = jnp.hypot(errors, left_out)
     error = unravel(jnp.where((factor == 0) & (errors < jnp.inf), 0, errors))
-    return replace(result, value=value, error=error, replicates=replicates)
+    status = gravest(result.status, flag(left_out == jnp.inf, Status.HEAVY_TAIL))
+    return replace(result, value=value, error=error, status=status, replicates=replicates)

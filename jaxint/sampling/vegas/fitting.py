@@ -4,6 +4,7 @@ A separable map soon stops visiting a peak that is much narrower than another, a
 then knows nothing of it. But the first round's points were spread evenly, and any that fell on such
 a peak's flank would be an enormous term under the trained map. A second map climbs from the largest
 and weighs the peak. It is blended in, or if it is too light to repay that, added to the error.
+The points that this leaves neglected get further climbs.
 """
 
 import math
@@ -22,11 +23,13 @@ from jaxint.core.vectorize import over_last_axes
 from jaxint.distributions.separable import Separable
 from jaxint.sampling.stopping import Aim
 from jaxint.sampling.vegas.integrand import Integrand
-from jaxint.sampling.vegas.outset import Outset, around, find_scale, whole
+from jaxint.sampling.vegas.outset import around, find_scale, whole
 from jaxint.sampling.vegas.training import Course, Trained, room, train
 
 _ROUNDS = 8  # at least, and at most twice as many
 _CLIMB_ROUNDS = 6
+_MOST_CLIMBS = 4
+_GLARING = math.log(1e3)  # an excess that voids the error bar if it is left after the last climb
 _VISITS = 200  # how many draws a blended peak should get
 _LIKELY_DRAWS = 2**18  # what a run to a tolerance is reckoned to take
 
@@ -34,7 +37,7 @@ _LIKELY_DRAWS = 2**18  # what a run to a tolerance is reckoned to take
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Schedule:
-    """How ``n`` is spent. The scan and the climb are set aside whether or not they are needed."""
+    """How ``n`` is spent. The scan and one climb are set aside whether or not they are needed."""
 
     scan: int
     training: Course
@@ -62,56 +65,67 @@ def schedule(n: int, width: int, is_budget: bool) -> Schedule:
 
 
 class _Review(NamedTuple):
-    """A trained map, and whether it neglects a point of the first round."""
+    """A map, and how far the first round's points exceed the terms that it will meet."""
 
-    knots: jax.Array
-    masses: jax.Array
-    usual: jax.Array
-    limits: jax.Array  # the log of the largest term that its sample can be trusted to meet
-    worst: Outset  # the neighbourhood of the most neglected point
-    is_neglectful: jax.Array
+    trained: Trained
+    scale: jax.Array  # of infinite axes
+    excess: jax.Array  # for each point, as a log
+    left_out: jax.Array  # the mass of each number in peaks that were not blended in
 
 
 def fit(
     key: jax.Array, box: Separable, integrand: Integrand, plan: Schedule, aim: Aim | None
-) -> tuple[Separable, Any]:
+) -> tuple[Separable, jax.Array]:
     """Return the map, and the mass that it leaves out of each number. Neither has derivatives."""
-    review = _trained(plan, key, box, integrand)
-    knots, left_out = either(review.is_neglectful, _mended, plan, review, key, box, integrand, aim)
+    review, is_neglectful = _trained(plan, key, box, integrand)
+    knots, left_out = either(is_neglectful, _mended, plan, review, key, box, integrand, aim)
     return box.through(knots), left_out
 
 
 @compiled()
-def _trained(plan: Schedule, key: jax.Array, box: Separable, integrand: Integrand) -> _Review:
-    def run(key: jax.Array, box: Separable, integrand: Integrand) -> _Review:
+def _trained(plan: Schedule, key: jax.Array, box: Separable, integrand: Integrand) -> Any:
+    def run(key: jax.Array, box: Separable, integrand: Integrand) -> tuple[_Review, jax.Array]:
         scale = find_scale(key, box, integrand, plan.scan)
         trained = train(key, box, integrand, plan.training, plan.bins, partial(whole, box, scale))
-        return _review(box, scale, trained, plan)
+        excess = _excess(box.through(trained.knots), trained, plan)
+        review = _Review(trained, scale, excess, jnp.zeros_like(trained.masses))
+        return review, (excess.max() > 0) & bool(plan.climb.rounds)
 
-    return in_chunks(run, room(box, lax.stop_gradient(integrand), plan.training))(
-        key, box, integrand
-    )
+    size = room(box, lax.stop_gradient(integrand), plan.training)
+    return in_chunks(run, size)(key, box, integrand)
 
 
-def _review(box: Separable, scale: jax.Array, trained: Trained, plan: Schedule) -> _Review:
-    knots, masses, usual, x, sizes = trained
-    limits = jnp.maximum(masses + math.log(plan.draws / 1000), usual + math.log(30))
-    densities = over_last_axes(
-        box.through(knots).prepared(1).log_density, [x], x.shape[1:], inlines=True
-    )
-    excess = jnp.max(jnp.where(sizes > -jnp.inf, sizes - limits[:, None], -jnp.inf), 0) - densities
-    excess = jnp.where(jnp.isnan(excess), -jnp.inf, excess)
-    is_neglectful = (excess.max() > 0) & bool(plan.climb.rounds)
-    worst = around(box, x[:, jnp.argmax(excess)], scale)
-    return _Review(knots, masses, usual, limits, worst, is_neglectful)
+def _limits(trained: Trained, plan: Schedule) -> jax.Array:
+    """Return the log of the largest term that the map's sample can be trusted to meet."""
+    return jnp.maximum(trained.masses + math.log(plan.draws / 1000), trained.usual + math.log(30))
+
+
+def _excess(now: Separable, trained: Trained, plan: Schedule) -> jax.Array:
+    x, sizes = trained.x, trained.sizes
+    densities = over_last_axes(now.prepared(1).log_density, [x], x.shape[1:], inlines=True)
+    over = jnp.where(sizes > -jnp.inf, sizes - _limits(trained, plan)[:, None], -jnp.inf)
+    excess = over.max(0) - densities
+    return jnp.where(jnp.isnan(excess), -jnp.inf, excess)
 
 
 @compiled(0, effort=Effort.SOME)
 def _mended(is_needed: bool, plan: Schedule, review: _Review, *args: Any) -> Any:
-    if not (is_needed and plan.climb.rounds):
-        return review.knots, jnp.zeros_like(review.masses)
-    _, box, integrand, _ = lax.stop_gradient(args)
-    return in_chunks(partial(_mend, plan), room(box, integrand, plan.climb))(review, *args)
+    def climbs(review: _Review, key: jax.Array, *rest: Any) -> _Review:
+        def climb(state: Any) -> Any:
+            return state[0] + 1, _mend(plan, state[1], jax.random.fold_in(key, state[0]), *rest)
+
+        def goes_on(state: Any) -> jax.Array:
+            return (state[0] < _MOST_CLIMBS) & (state[1].excess.max() > 0)
+
+        last = lax.while_loop(goes_on, climb, (0, review))[1]
+        return last._replace(
+            left_out=jnp.where(last.excess.max() > _GLARING, jnp.inf, last.left_out)
+        )
+
+    if is_needed and plan.climb.rounds:
+        _, box, integrand, _ = lax.stop_gradient(args)
+        review = in_chunks(climbs, room(box, integrand, plan.climb))(review, *args)
+    return review.trained.knots, review.left_out
 
 
 def _mend(
@@ -121,26 +135,35 @@ def _mend(
     box: Separable,
     integrand: Integrand,
     aim: Aim | None,
-) -> tuple[jax.Array, jax.Array]:
-    main, dimension = box.through(review.knots).prepared(1), len(box.low)
+) -> _Review:
+    """Climb from the most neglected point, and account for what is found."""
+    old, dimension, worst = review.trained, len(box.low), jnp.argmax(review.excess)
+    main, outset = box.through(old.knots).prepared(1), around(box, old.x[:, worst], review.scale)
 
     def neglected(x: jax.Array, sizes: jax.Array) -> jax.Array:
-        return jnp.where(sizes - main.log_density(x) > review.limits, sizes, -jnp.inf)
+        return jnp.where(sizes - main.log_density(x) > _limits(old, plan), sizes, -jnp.inf)
 
-    peak = train(key, box, integrand, plan.climb, plan.bins, lambda _: review.worst, neglected)
-    masses = jnp.where(review.is_neglectful, peak.masses, -jnp.inf)
-    ratios = jnp.where(masses > -jnp.inf, masses - review.masses, -jnp.inf)
+    peak = train(key, box, integrand, plan.climb, plan.bins, lambda _: outset, neglected)
+    ratios = jnp.where(peak.masses > -jnp.inf, peak.masses - old.masses, -jnp.inf)
     # Apart on every axis, the peaks get share**dimension and (1 - share)**dimension of the draws.
     best = jax.nn.sigmoid(ratios.max() * 2 / (dimension + 1))
-    share = jnp.maximum(best, min((_VISITS / plan.draws) ** (1 / dimension), 0.5))
+    share = jnp.clip(best, min((_VISITS / plan.draws) ** (1 / dimension), 0.5), 0.9)
+    usual = old.usual - dimension * jnp.log1p(-share)
     if aim is None:
-        variances = jnp.exp(review.usual - review.masses) * (1 - share) ** -dimension - 1
-        bearable = jnp.minimum(0.3 * jnp.sqrt(jnp.abs(variances) / plan.draws), 0.01)
+        variances = jnp.abs(jnp.expm1(usual - old.masses))
+        bearable = jnp.minimum(0.3 * jnp.sqrt(variances / plan.draws), 0.01)
     else:
-        bearable = jnp.maximum(aim.rtol, jnp.exp(jnp.log(aim.atol) - review.masses)) / 5
+        bearable = jnp.maximum(aim.rtol, jnp.exp(jnp.log(aim.atol) - old.masses)) / 10
     is_blended = jnp.any(jnp.exp(ratios) > jnp.nan_to_num(bearable))
-    knots = jnp.where(is_blended, _blend(review.knots, peak.knots, share), review.knots)
-    return knots, jnp.where(is_blended, 0, jnp.exp(masses))
+    knots, masses = _blend(old.knots, peak.knots, share), jnp.logaddexp(old.masses, peak.masses)
+    blended = old._replace(knots=knots, masses=masses, usual=usual)
+    excess = jnp.minimum(review.excess, _excess(box.through(peak.knots), old, plan))
+    return _Review(
+        jax.tree.map(partial(jnp.where, is_blended), blended, old),
+        review.scale,
+        excess.at[worst].set(-jnp.inf),
+        review.left_out + jnp.where(is_blended, 0, jnp.exp(peak.masses)),
+    )
 
 
 def _blend(first: jax.Array, second: jax.Array, share: jax.Array) -> jax.Array:
