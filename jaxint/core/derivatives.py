@@ -34,26 +34,33 @@ def perturbed(tangents: PyTree) -> list[bool]:
     ]
 
 
-def with_derivatives(value: PyTree, formula: Callable[[PyTree], PyTree], args: PyTree) -> PyTree:
+def with_derivatives(
+    value: PyTree,
+    formula: Callable[[PyTree], PyTree],
+    args: PyTree,
+    adapt: Callable[[PyTree, list[bool]], PyTree] = lambda args, moving: args,
+) -> PyTree:
     """Return ``value``, with the derivatives of ``formula(args)`` to every order.
 
-    The formula is traced only if something is differentiated. It must close over no tracer.
+    The formula is traced only if something is differentiated. Before that, ``adapt`` may replace
+    leaves of ``args`` that do not move. Neither may close over a tracer.
     """
-    return _with_derivatives(formula, lax.stop_gradient(value), args)
+    return _with_derivatives(formula, adapt, lax.stop_gradient(value), args)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _with_derivatives(formula: Callable[[PyTree], PyTree], value: PyTree, args: PyTree) -> PyTree:
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _with_derivatives(formula: Any, adapt: Any, value: PyTree, args: PyTree) -> PyTree:
     return value
 
 
 @partial(_with_derivatives.defjvp, symbolic_zeros=True)
-def _with_derivatives_jvp(formula: Any, primals: Any, tangents: Any) -> tuple[PyTree, PyTree]:
+def _with_derivatives_jvp(formula: Any, adapt: Any, primals: Any, tangents: Any) -> Any:
     value, args = primals
     moving = perturbed(tangents[1])
-    restricted, free = restrict(formula, args, moving)
+    restricted, free = restrict(formula, adapt(args, moving), moving)
     directions = [t for t, m in zip(jax.tree.leaves(tangents[1]), moving, strict=True) if m]
-    return _with_derivatives(formula, value, args), jax.jvp(restricted, (free,), (directions,))[1]
+    slopes = jax.jvp(restricted, (free,), (directions,))[1]
+    return _with_derivatives(formula, adapt, value, args), slopes
 
 
 # Given the arguments, which of their leaves move and the derivative's order, returns one or NaN.

@@ -21,6 +21,7 @@ class Status(IntEnum):
     PARTIAL_COVER = 5
     UNRESOLVED = 6
     WRONG_CONTROL = 7
+    OVERFLOW = 8
     TOLERANCE_NOT_MET = 31
     POOR_PROPOSAL = 32
     MISSED_SUPPORT = 33
@@ -62,6 +63,7 @@ _REASONS = {
     Status.WRONG_CONTROL: (
         "the control's average is far from the mean that was given for it; check that mean"
     ),
+    Status.OVERFLOW: "it is too large for a float; read log_normalizer, or pass log=True",
     Status.TOLERANCE_NOT_MET: "the tolerance was not met; raise max_evals or n, or loosen rtol",
     Status.POOR_PROPOSAL: "no proposal fitted the posterior",
     Status.MISSED_SUPPORT: "the target has mass outside the proposal's support",

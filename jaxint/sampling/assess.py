@@ -23,6 +23,7 @@ _BEARABLE = 0.02  # the largest error, in nats or as a share, that may rest on s
 _FAR_TAIL = 10  # errors' worth of unreached tail past which the error bar is void
 _STOPPED = 1.1  # a run to a tolerance tends to stop when its few scramblings agree by chance
 _UNSEEN_STEP = 1 / 32  # the share of the allowance for a step that always stays
+_CANCELLED = 0.01  # terms left with this share of their range are suspiciously even
 _STRAYED = 7  # errors by which a control's average must miss its mean for that to be wrong
 MISSED = 1e-3  # the share of the integral outside the support past which there is no answer
 
@@ -30,7 +31,7 @@ MISSED = 1e-3  # the share of the integral outside the support past which there 
 class Reading(NamedTuple):
     """One array of estimates. ``scale`` is the size against which a shift in it is judged.
 
-    ``step`` is the most that one point could add by crossing a step that Sobol' points hide.
+    ``step`` is the most that one point could add by crossing a step as high as any seen.
     """
 
     value: jax.Array
@@ -115,13 +116,14 @@ def _reading(spread: Spread, plan: Plan, trait: Trait, noise: Any = 1.0) -> Read
     status = flag(is_dominated & ~is_rounding, kind)
     # A constant sample is believed only of a function that cannot be flat in part of its domain.
     if trait & (Trait.KINKS | Trait.JUMPS):
-        status = jnp.where(deviation <= 8 * eps * size, Status.NO_VARIATION.value, status)
+        # Terms that all differ alike from a rounded centre have no witnesses at all.
+        is_constant = (deviation <= 8 * eps * size) | is_rounding & (spread.witnesses < 0.1)
+        status = jnp.where(is_constant, Status.NO_VARIATION.value, status)
     elif Trait.SATURATES in trait:
         status = jnp.where(spread.size == 0, Status.NO_VARIATION.value, status)
     if trait and plan.draws < _WITNESSES:
         status = jnp.full_like(status, Status.TOO_FEW_DRAWS.value)
-    step = spread.largest * plan.is_sobol
-    return Reading(spread.mean, error, status, spread.replicates, spread.size, step)
+    return Reading(spread.mean, error, status, spread.replicates, spread.size, spread.largest)
 
 
 def _log_reading(tally: LogMoments, counts: jax.Array, plan: Plan, trait: Trait) -> Reading:
@@ -233,14 +235,32 @@ def allow_for_support(
     return readings._replace(values=values, log_normalizer=normalizer), matters
 
 
-def allow_for_control(problem: Problem, readings: Readings) -> Readings:
-    """Keep the readings of ``f``, and void those whose correction does not average to zero."""
+def allow_for_cancelling(readings: Readings, traits: list[Trait], steps: list[Any]) -> Readings:
+    """Widen the errors where pairs or controls took ``steps`` this large out of the terms.
+
+    Past a kink or a jump that no draw has met, as at a barrier, that cancelling may stop.
+    """
+
+    def allow(reading: Reading, trait: Trait, step: jax.Array) -> Reading:
+        if not trait & (Trait.KINKS | Trait.JUMPS):
+            return reading
+        weight = jnp.where(reading.step < _CANCELLED * step, 2, 0.5 * (Trait.JUMPS in trait))
+        return reading._replace(error=jnp.hypot(reading.error, weight * step))
+
+    rows = zip(readings.values, traits, steps, strict=True)
+    return readings._replace(values=[allow(*row) for row in rows])
+
+
+def allow_for_control(problem: Problem, readings: Readings, traits: list[Trait]) -> Readings:
+    """Keep the readings of ``f``, and void those whose correction does not average as it should."""
     half, values = len(readings.values) // 2, []
-    roundings = jax.tree.leaves(problem.control.rounding())
-    for reading, correction, rounding in zip(
-        readings.values[:half], readings.values[half:], roundings, strict=True
-    ):
-        is_far = jnp.abs(correction.value) > _STRAYED * (correction.error + rounding)
+    own, corrections = readings.values[:half], readings.values[half:]
+    means, roundings = map(jax.tree.leaves, problem.control.expected())
+    for reading, correction, mean, rounding in zip(own, corrections, means, roundings, strict=True):
+        is_far = jnp.abs(correction.value - mean) > _STRAYED * (correction.error + rounding)
         doubt = flag(is_far & (correction.status == Status.OK), Status.WRONG_CONTROL)
+        replicates = reading.replicates + mean[..., None]
+        reading = reading._replace(value=reading.value + mean, replicates=replicates)
         values.append(_widened(reading, rounding, doubt))
-    return readings._replace(values=values)
+    steps = [correction.step for correction in corrections]
+    return allow_for_cancelling(readings._replace(values=values), traits[:half], steps)

@@ -23,25 +23,28 @@ from jaxint.sampling.problem import Problem, Terms
 
 MAX_CONTROLS = 1024
 _PILOT = 1024  # the most draws of a pilot, for up to 32 controls
+_WITNESSES = 6
 _PURPOSE = 101
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Control:
-    """The correction ``coefficients . (g(x) - mean)``, shaped as the result of ``f``."""
+    """The correction ``coefficients . (g(x) - centre)``, shaped as the result of ``f``."""
 
     g: Closure  # returns a vector
     mean: jax.Array
+    centre: Any
     coefficients: PyTree  # for each leaf of the result of f, with the controls on a last axis
 
     def __call__(self, x: PyTree) -> PyTree:
-        return self._combine(self.coefficients, self.g(x) - self.mean)
+        return self._combine(self.coefficients, self.g(x) - self.centre)
 
-    def rounding(self) -> PyTree:
-        """Return how far the rounding of the means may shift the correction."""
+    def expected(self) -> tuple[PyTree, PyTree]:
+        """Return the correction's mean, and how far the rounding of the means may shift it."""
         lost = np.finfo(self.mean.dtype).eps * jnp.abs(self.mean)
-        return self._combine(jax.tree.map(jnp.abs, self.coefficients), lost)
+        rounding = self._combine(jax.tree.map(jnp.abs, self.coefficients), lost)
+        return self._combine(self.coefficients, self.mean - self.centre), rounding
 
     @staticmethod
     def _combine(coefficients: PyTree, vector: jax.Array) -> PyTree:
@@ -78,8 +81,10 @@ def with_control(
     pilot, plan = _split(plan, len(mean), most)
     if pilot is None:
         return problem, plan
-    coefficients = _fit(key, replace(problem, f=_Both(problem.f, g)), pilot, mean)
-    return replace(problem, control=Control(g, mean, coefficients)), plan
+    # Unless weights are normalised, a constant would carry them into regions where f is zero.
+    centre = mean if problem.target is None or problem.is_ratio else np.zeros(len(mean), mean.dtype)
+    coefficients = _fit(key, replace(problem, f=_Both(problem.f, g)), pilot, centre)
+    return replace(problem, control=Control(g, mean, centre, coefficients)), plan
 
 
 def _is_pair(value: Any) -> bool:
@@ -97,7 +102,11 @@ def _read(control: Any, point: PyTree, args: tuple[Any, ...]) -> tuple[Closure, 
     means: list[Any] = []
 
     def joined(x: PyTree, *args: Any) -> jax.Array:
-        results = [g(x, *args) for g, _ in pairs]
+        try:
+            results = [g(x, *args) for g, _ in pairs]
+        except TypeError as error:
+            error.add_note("jaxint: a control is called as f is, as g(x, *args).")
+            raise
         outputs.extend(jax.tree.map(jax.typeof, results))
         return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(results)])
 
@@ -154,16 +163,16 @@ def _split(plan: Plan, controls: int, most: int) -> tuple[Plan | None, Plan]:
 
 
 @compiled(effort=Effort.SOME)
-def _fit(key: jax.Array, problem: Problem, pilot: Plan, mean: jax.Array) -> PyTree:
+def _fit(key: jax.Array, problem: Problem, pilot: Plan, centre: jax.Array) -> PyTree:
     problem = lax.stop_gradient(problem).prepared(pilot.draws)
     footprint = problem.footprint()
     return in_chunks(partial(_regress, footprint), footprint * pilot.evals)(
-        key, problem, pilot, mean
+        key, problem, pilot, centre
     )
 
 
 def _regress(
-    footprint: int, key: jax.Array, problem: Problem, pilot: Plan, mean: jax.Array
+    footprint: int, key: jax.Array, problem: Problem, pilot: Plan, centre: jax.Array
 ) -> PyTree:
     """Regress the terms that ``f`` adds to the estimate on those that the controls add."""
 
@@ -172,11 +181,11 @@ def _regress(
 
     points = Points.of(key, pilot, problem.dist.dimension, _PURPOSE)
     terms = collect(screened, points, footprint, pilot.evals)
-    blur = 256 * np.finfo(mean.dtype).eps * jnp.abs(terms.values[1]).mean(0)
+    blur = 256 * np.finfo(centre.dtype).eps * jnp.abs(terms.values[1]).mean(0)
     if pilot.is_paired:
         halves = [jax.tree.map(itemgetter(np.s_[row::2]), terms) for row in (0, 1)]
         terms = jax.vmap(problem.merged)(*halves)
-    logs = jnp.zeros(pilot.draws, mean.dtype) if terms.log_weight is None else terms.log_weight
+    logs = jnp.zeros(pilot.draws, centre.dtype) if terms.log_weight is None else terms.log_weight
     weights = jax.nn.softmax(logs)[:, None]
 
     def centred(values: jax.Array) -> jax.Array:
@@ -186,12 +195,14 @@ def _regress(
         return weights * values - jnp.mean(weights * values, 0, keepdims=True)
 
     # A control that varies only by rounding would get a huge coefficient.
-    controls = centred(terms.values[1] - mean[None])
+    controls = centred(terms.values[1] - centre[None])
     sizes = jnp.abs(controls).sum(0)
     scales = jnp.where(sizes > blur, 1 / sizes, 0)
     scales /= jnp.maximum(jnp.linalg.norm(controls * scales[None], axis=0), 1 / pilot.draws)
+    if problem.target is not None:  # and one that rests on a few weights would only add their tail
+        scales *= jnp.sum((controls * scales[None]) ** 4, 0) < 1 / _WITNESSES
     controls *= scales[None]
-    ridge = 8 * len(mean) * np.finfo(mean.dtype).eps * jnp.eye(len(mean), dtype=mean.dtype)
+    ridge = 8 * len(centre) * np.finfo(centre.dtype).eps * jnp.eye(len(centre), dtype=centre.dtype)
     gram = dot(controls.T, controls) + ridge
 
     def coefficients(values: jax.Array) -> jax.Array:
@@ -201,9 +212,9 @@ def _regress(
         fit = solve(gram.astype(y.dtype), dot(controls.T, y), assume_a="pos")
         # Shrink by the share of the fit that chance alone would give.
         explained = dot(controls, fit)
-        chance = jnp.sum(jnp.abs(y - explained) ** 2, 0) * len(mean) / (len(y) - len(mean) - 1)
+        chance = jnp.sum(jnp.abs(y - explained) ** 2, 0) * len(centre) / (len(y) - len(centre) - 1)
         kept = jnp.maximum(1 - chance / jnp.sum(jnp.abs(explained) ** 2, 0), 0)
         fit *= kept[None] * unit * scales[:, None]
-        return jnp.where(jnp.isfinite(fit), fit, 0).T.reshape(*values.shape[1:], len(mean))
+        return jnp.where(jnp.isfinite(fit), fit, 0).T.reshape(*values.shape[1:], len(centre))
 
     return jax.tree.map(coefficients, terms.values[0])

@@ -13,7 +13,7 @@ from jaxint.core.batching import in_chunks
 from jaxint.core.compiling import Effort, compiled
 from jaxint.core.estimate import Estimate
 from jaxint.core.failure import settle
-from jaxint.core.status import gravest
+from jaxint.core.status import Status, flag, gravest
 from jaxint.sampling import faults, probes
 from jaxint.sampling.gradients import Run, differentiable
 from jaxint.sampling.points import SOBOL_FROM, Plan
@@ -120,4 +120,7 @@ def _exponentiated(log: Estimate) -> Estimate:
     value = jnp.exp(log.value)
     error = lax.stop_gradient(value) * log.error + jnp.finfo(value.dtype).tiny
     error, replicates = jnp.where(log.ok, error, jnp.inf), jnp.exp(log.replicates)
-    return replace(log, value=value, error=error, replicates=replicates, quantity="normaliser")
+    status = jnp.maximum(log.status, flag(value == jnp.inf, Status.OVERFLOW))
+    return replace(
+        log, value=value, error=error, status=status, replicates=replicates, quantity="normaliser"
+    )

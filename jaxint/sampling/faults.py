@@ -151,8 +151,9 @@ def explain(status: Status, facts: dict[str, Any]) -> str:
     source = "f or its control" if facts.get("is_controlled") else "f"
     return (
         f"got nan or inf from {source} at {show(facts['point'])}. Draw only from where f is "
-        "defined, or make f return 0 where it does not apply. If f overflows, return its log and "
-        "pass log=True."
+        "defined, or make f return 0 where it does not apply. If terms cancel there, use expm1, "
+        "log1p or float64. If f overflows, scale it; monte_carlo and importance also take logs, "
+        "with log=True."
     )
 
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxint.core.batching import any_lane
@@ -32,8 +33,29 @@ class Run(NamedTuple):
 def differentiable(run: Run, throw: bool) -> Answer:
     """Return the run's answer, with its derivatives in the problem's parameters."""
     still = jax.tree.map(jnp.zeros_like, run.answer)
-    change = with_derivatives(still, partial(_mean_influence, throw), run)
+    change = with_derivatives(still, partial(_mean_influence, throw), run, _adapted)
     return run.problem.moved(run.answer, change)
+
+
+def _adapted(run: Run, moving: list[bool]) -> Run:
+    """Let the problem choose other points for these derivatives. Any of those may not count."""
+    if run.problem.for_derivatives is None:
+        return run
+    marks = jax.tree.unflatten(jax.tree.structure(run), moving).problem
+    problem = run.problem.for_derivatives(run.key, run.problem, marks)
+    counted = _first_counted(run.key, lax.stop_gradient(problem), run.plan)
+    return run._replace(problem=problem, marks=Marks(run.marks.faulty, counted, jnp.bool_(True)))
+
+
+@jax.jit
+def _first_counted(key: jax.Array, problem: Problem, plan: Plan) -> jax.Array:
+    first = Points.of(key, plan, problem.dist.dimension).block(np.uint32(0), 1)
+    counts = over_block(partial(_counts, problem.prepared(1)), first)[:, 0]
+    return jnp.where(counts, np.uint32(0), NOWHERE)
+
+
+def _counts(problem: Problem, tails: jax.Array, key: jax.Array) -> jax.Array:
+    return problem.screen(problem.terms(tails, key))[1]
 
 
 def _mean_influence(throw: bool, run: Run) -> Answer:
@@ -60,10 +82,7 @@ def _inspect(throw: bool, run: Run, moving: list[bool], order: int) -> jax.Array
 def _block_influence(args: Any, start: Any, width: int) -> Answer:
     problem, points, answer, stand_in, has_dropped = args
     block, inside = points.block(start, width), points.inside(start, width)
-    frozen = lax.stop_gradient(problem)
-
-    def counts(tails: jax.Array, key: jax.Array) -> jax.Array:
-        return frozen.screen(frozen.terms(tails, key))[1]
+    counts = partial(_counts, lax.stop_gradient(problem))
 
     # A NaN at a point that does not count would still reach the gradient, as zero times NaN.
     everywhere = jnp.ones(block.keys.shape, bool)

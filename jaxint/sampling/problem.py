@@ -13,13 +13,21 @@ from jaxint.core.closure import trace_log_density
 from jaxint.core.structure import footprint_of
 from jaxint.distributions.base import Distribution
 from jaxint.distributions.joint import as_distribution, draw_shape
+from jaxint.distributions.supports import Integers, Interval, is_set
 
 
 def target_of(target: Any, proposal: Distribution, args: Any) -> Any:
     """Return a user's target as a distribution, or as a traced log density."""
     if callable(target) and not hasattr(target, "log_prob"):
         return trace_log_density(target, draw_shape(proposal), args, "target")
-    return as_distribution(target, "target")
+    target = as_distribution(target, "target")
+    sets = (jax.tree.leaves(each.support, is_leaf=is_set) for each in (target, proposal))
+    if any({type(a), type(b)} == {Interval, Integers} for a, b in zip(*sets, strict=False)):
+        raise ValueError(
+            "jaxint: one of the target and the proposal is discrete and the other continuous, so "
+            "their ratio means nothing. Use a proposal of the target's kind."
+        )
+    return target
 
 
 class Terms(NamedTuple):
@@ -43,7 +51,8 @@ class Problem:
 
     ``f`` and ``target`` are pytrees. ``target`` is a distribution or a log density. With ``log``,
     ``f`` returns logs and the log of the mean is wanted. With a ``control``, the values are a pair:
-    ``f`` less the control's correction, and that correction.
+    ``f`` less the control's correction, and that correction. ``for_derivatives(key, problem,
+    which of its leaves move)`` may return the same problem with a ``dist`` that suits those better.
     """
 
     dist: Distribution
@@ -54,6 +63,7 @@ class Problem:
     log: bool = field(default=False, metadata={"static": True})
     checks_gradient: bool = field(default=True, metadata={"static": True})
     control: Any = None
+    for_derivatives: Any = field(default=None, metadata={"static": True})
 
     def prepared(self, draws: int) -> "Problem":
         """Do the set-up that pays off over this many draws."""

@@ -41,6 +41,7 @@ class Totals(NamedTuple):
     weights: LogMoments | None
     slots: jax.Array | None
     marks: Marks
+    gaps: list[jax.Array] | None  # for each leaf, the most that averaging a pair took from a point
 
 
 def block_footprint(problem_footprint: int, plan: Plan) -> int:
@@ -95,12 +96,14 @@ def no_totals(problem: Problem, plan: Plan) -> Totals:
     """Return the totals of no points."""
     kind = LogMoments if problem.log else Moments
     shapes, is_weighted = jax.tree.leaves(problem.output()), problem.target is not None
+    has_gaps = plan.is_paired and not (problem.log or problem.is_ratio)
     nowhere = jnp.full(plan.rows, NOWHERE)
     return Totals(
         [kind.empty(leaf.shape, leaf.dtype, plan.replicates) for leaf in shapes],
         LogMoments.empty((), working_dtype(), plan.replicates) if is_weighted else None,
         pareto.empty_slots(plan, working_dtype()) if is_weighted else None,
         Marks(nowhere, nowhere, jnp.bool_(False)),
+        [jnp.zeros(leaf.shape, working_dtype()) for leaf in shapes] if has_gaps else None,
     )
 
 
@@ -133,8 +136,13 @@ def _screen(
 def _tally(
     problem: Problem, plan: Plan, totals: Totals, terms: Terms, start: Any, inside: jax.Array | None
 ) -> Totals:
+    gaps = totals.gaps
     if plan.is_paired:
         halves = [jax.tree.map(itemgetter(np.s_[..., row::2, :]), terms) for row in (0, 1)]
+        if gaps is not None:
+            sides = (jax.tree.leaves(_each(problem.summands, half)) for half in halves)
+            rows = zip(gaps, *sides, strict=True)
+            gaps = [jnp.maximum(old, jnp.abs(a / 2 - b / 2).max((-2, -1))) for old, a, b in rows]
         terms, inside = _each(problem.merged, *halves), None if inside is None else inside[::2]
     pairs = zip(totals.values, jax.tree.leaves(_each(problem.summands, terms)), strict=True)
     weights, slots = totals.weights, totals.slots
@@ -147,4 +155,4 @@ def _tally(
     if weights is not None and slots is not None:
         weights = weights.add(terms.log_weight, inside, start == 0)
         slots = pareto.fill_slots(slots, terms.log_weight, start)
-    return Totals(values, weights, slots, totals.marks)
+    return Totals(values, weights, slots, totals.marks, gaps)

@@ -9,6 +9,7 @@ from jaxint.distributions.joint import draw_shape
 from jaxint.sampling import probes
 from jaxint.sampling.assess import (
     Readings,
+    allow_for_cancelling,
     allow_for_control,
     allow_for_steps,
     allow_for_support,
@@ -47,8 +48,10 @@ def survey(footprint: int, key: jax.Array, problem: Problem, plan: Plan, totals:
         if outside is not None:
             readings, matters = allow_for_support(problem, readings, outside.shift)
             missed = matters, outside.point
+    if totals.gaps is not None:
+        readings = allow_for_cancelling(readings, kinds, [gap / plan.taken for gap in totals.gaps])
     if problem.control is not None:
-        readings = allow_for_control(problem, readings)
+        readings = allow_for_control(problem, readings, kinds)
     return Survey(plan, totals.marks, readings, Findings(totals.marks.faulty, missed))
 
 

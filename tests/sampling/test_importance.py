@@ -167,3 +167,14 @@ def test_a_wide_integrand_takes_narrow_blocks_and_gives_the_same_answer():
 
     narrow, wide = (jax.value_and_grad(run, has_aux=True)(0.5, size) for size in (1, 2**14))
     np.testing.assert_allclose(jax.tree.leaves(wide), jax.tree.leaves(narrow), rtol=0.01)
+
+
+def test_a_discrete_proposal_cannot_serve_a_continuous_target():
+    with pytest.raises(ValueError, match="discrete and the other continuous"):
+        jaxint.importance(KEY, None, jaxint.Normal(3, 1), jaxint.Poisson(3), 100)
+
+
+def test_a_normaliser_that_overflows_is_not_ok_but_its_log_is():
+    estimate = jaxint.importance(KEY, None, lambda x: 900 - x * x / 2, jaxint.Normal(0, 2), 500)
+    assert estimate.status == jaxint.Status.OVERFLOW
+    assert_holds(estimate.log_normalizer, 900 + np.log(2 * np.pi) / 2)

@@ -116,6 +116,27 @@ def test_a_wrong_mean_is_noticed_and_never_enters_the_gradient():
 
 
 @in_single
+def test_an_event_that_no_draw_met_is_allowed_for_where_the_rest_cancels():
+    def capped(x):
+        return jnp.minimum(1 + 50 * x, 170)
+
+    truth = 1 - 50 * (stats.norm.pdf(3.38) - 3.38 * stats.norm.sf(3.38))
+    for options in ({"antithetic": True}, {"control": (lambda x: x, 0)}):
+        estimates = many(100, capped, Normal(0, 1), 1000, **options)
+        assert np.all(np.abs(estimates.value - truth) < 4 * estimates.error)
+    assert not many(100, lambda x: x, jaxint.Bernoulli(0.501), 1000, antithetic=True).ok.any()
+
+
+@in_double
+def test_a_control_of_a_rare_event_needs_no_weights_outside_it():
+    control = (lambda x: x > 4, stats.norm.sf(4))
+    estimate = jaxint.importance(
+        KEY, lambda x: x * (x > 4), Normal(0, 1), Normal(4, 1), 1000, control=control
+    )
+    assert_holds(estimate, stats.norm.pdf(4), at_most=1e-6)
+
+
+@in_single
 def test_a_mixture_with_the_target_bounds_the_weights():
     target, narrow = Normal(0, 1), Normal(3, 0.6)
     defensive = jaxint.Mixture(np.log([0.5, 0.5]), [target, narrow])

@@ -124,6 +124,21 @@ def test_gradients_in_args_and_limits():
             np.testing.assert_allclose(got, truth, atol=2e-3)
 
 
+@in_single
+def test_a_derivative_may_have_its_mass_where_the_integrand_has_none():
+    def value(masses):
+        args = np.array([0.3, 0.75]), np.array([0.02, 0.05]), masses
+        return jaxint.vegas(KEY, bumps, np.zeros(3), 1, 2**15, args=args).value
+
+    np.testing.assert_allclose(jax.grad(value)(np.array([1.0, 0.0])), 1, atol=0.02)
+
+
+@in_double
+def test_a_core_and_a_halo_on_infinite_axes():
+    args = np.zeros(2), np.array([1, 0.01]), np.ones(2)
+    assert_holds(jaxint.vegas(KEY, bumps, np.full(3, -INF), INF, 2**16, args=args), 2, at_most=0.01)
+
+
 @in_double
 def test_it_runs_to_a_tolerance_and_raises_on_a_spent_budget_or_a_nan():
     def f(x, edge):

@@ -21,6 +21,7 @@ from jaxint.sampling.problem import Problem
 from jaxint.sampling.stopping import Aim, aim_of
 from jaxint.sampling.vegas.fitting import fit, schedule
 from jaxint.sampling.vegas.integrand import Cells, box_of
+from jaxint.sampling.vegas.slopes import Retraining
 
 
 @jax.tree_util.register_dataclass
@@ -76,12 +77,18 @@ def vegas(
     low, high = floats(low, "low"), floats(high, "high")
     if low.ndim + high.ndim:
         low, high = corners(low, high, "Give one limit for each axis.")
-    closure = trace(f, jax.ShapeDtypeStruct(low.shape, working_dtype()), args, "f")
+    try:
+        closure = trace(f, jax.ShapeDtypeStruct(low.shape, working_dtype()), args, "f")
+    except IndexError as error:
+        raise ValueError(
+            f"jaxint: f could not index a point of shape {low.shape}, which is that of the limits. "
+            "Give low or high one entry for each axis."
+        ) from error
     box, integrand, factor = box_of(closure, low, high)
     stages = schedule(n, low.size + integrand.size, aim is not None)
     layout = plan(n - stages.spent, "auto", low.size, is_budget=aim is not None)
     trained, left_out = fit(key, box, integrand, stages, aim)
-    problem = Problem(Cells(trained), integrand, None, "vegas")
+    problem = Problem(Cells(trained), integrand, None, "vegas", for_derivatives=Retraining(stages))
     # The tolerance leaves room for the mass that the map leaves out.
     aim = aim and Aim(*(0.9 * each for each in aim))
     result = estimate(key, problem, replace(layout, spent=stages.spent), throw, aim)

@@ -22,8 +22,8 @@ from jaxint.core.compiling import Effort, compiled
 from jaxint.core.vectorize import over_last_axes
 from jaxint.distributions.separable import Separable
 from jaxint.sampling.stopping import Aim
-from jaxint.sampling.vegas.integrand import Integrand
-from jaxint.sampling.vegas.outset import around, find_scale, whole
+from jaxint.sampling.vegas.integrand import Shaped
+from jaxint.sampling.vegas.outset import around, scan, whole
 from jaxint.sampling.vegas.training import Course, Trained, room, train
 
 _ROUNDS = 8  # at least, and at most twice as many
@@ -68,13 +68,12 @@ class _Review(NamedTuple):
     """A map, and how far the first round's points exceed the terms that it will meet."""
 
     trained: Trained
-    scale: jax.Array  # of infinite axes
     excess: jax.Array  # for each point, as a log
     left_out: jax.Array  # the mass of each number in peaks that were not blended in
 
 
 def fit(
-    key: jax.Array, box: Separable, integrand: Integrand, plan: Schedule, aim: Aim | None
+    key: jax.Array, box: Separable, integrand: Shaped, plan: Schedule, aim: Aim | None
 ) -> tuple[Separable, jax.Array]:
     """Return the map, and the mass that it leaves out of each number. Neither has derivatives."""
     review, is_neglectful = _trained(plan, key, box, integrand)
@@ -83,16 +82,28 @@ def fit(
 
 
 @compiled()
-def _trained(plan: Schedule, key: jax.Array, box: Separable, integrand: Integrand) -> Any:
-    def run(key: jax.Array, box: Separable, integrand: Integrand) -> tuple[_Review, jax.Array]:
-        scale = find_scale(key, box, integrand, plan.scan)
+def _trained(plan: Schedule, key: jax.Array, box: Separable, integrand: Shaped) -> Any:
+    def run(key: jax.Array, box: Separable, integrand: Shaped) -> tuple[_Review, jax.Array]:
+        scale, x, sizes = scan(key, box, integrand, plan.scan)
         trained = train(key, box, integrand, plan.training, plan.bins, partial(whole, box, scale))
+        trained = trained._replace(
+            x=jnp.hstack([trained.x, x]), sizes=jnp.hstack([trained.sizes, sizes])
+        )
         excess = _excess(box.through(trained.knots), trained, plan)
-        review = _Review(trained, scale, excess, jnp.zeros_like(trained.masses))
+        review = _Review(
+            trained, excess, jnp.full_like(trained.masses, _out_of_range(trained.knots))
+        )
         return review, (excess.max() > 0) & bool(plan.climb.rounds)
 
     size = room(box, lax.stop_gradient(integrand), plan.training)
     return in_chunks(run, size)(key, box, integrand)
+
+
+def _out_of_range(knots: jax.Array) -> jax.Array:
+    """Return infinity if the end bins would reach past the floats, which hides a divergence."""
+    info, last = np.finfo(knots.dtype), jnp.abs(knots[:, np.array([1, -2])])
+    is_beyond = (last > 0) & (last < 1e12 * info.tiny) | (last > 1e-12 * info.max)
+    return jnp.where(is_beyond.any(), jnp.inf, 0)
 
 
 def _limits(trained: Trained, plan: Schedule) -> jax.Array:
@@ -133,12 +144,12 @@ def _mend(
     review: _Review,
     key: jax.Array,
     box: Separable,
-    integrand: Integrand,
+    integrand: Shaped,
     aim: Aim | None,
 ) -> _Review:
     """Climb from the most neglected point, and account for what is found."""
     old, dimension, worst = review.trained, len(box.low), jnp.argmax(review.excess)
-    main, outset = box.through(old.knots).prepared(1), around(box, old.x[:, worst], review.scale)
+    main, outset = box.through(old.knots).prepared(1), around(box, old.x[:, worst])
 
     def neglected(x: jax.Array, sizes: jax.Array) -> jax.Array:
         return jnp.where(sizes - main.log_density(x) > _limits(old, plan), sizes, -jnp.inf)
@@ -160,7 +171,6 @@ def _mend(
     excess = jnp.minimum(review.excess, _excess(box.through(peak.knots), old, plan))
     return _Review(
         jax.tree.map(partial(jnp.where, is_blended), blended, old),
-        review.scale,
         excess.at[worst].set(-jnp.inf),
         review.left_out + jnp.where(is_blended, 0, jnp.exp(peak.masses)),
     )

@@ -48,9 +48,27 @@ class Cells(Distribution):
         return x[0].reshape(self.map.shape)
 
 
+class Shaped:
+    """A function whose shape a map can be trained to follow."""
+
+    @property
+    def size(self) -> int:
+        """How many numbers it returns."""
+        raise NotImplementedError
+
+    def at(self, x: jax.Array) -> PyTree:
+        """Evaluate it at a point of the map."""
+        raise NotImplementedError
+
+    def log_sizes(self, x: jax.Array) -> jax.Array:
+        """Return the log of the size of each number; one that is not finite counts as zero."""
+        sizes = jnp.concatenate([jnp.abs(y).ravel() for y in jax.tree.leaves(self.at(x))])
+        return vector_log(jnp.where(sizes < jnp.inf, sizes, 0))
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Integrand:
+class Integrand(Shaped):
     """``f`` times the volume. The map stands still, and its points follow the limits.
 
     They move to ``shift + stretch * x``, which is ``x`` itself except on an axis of no width.
@@ -69,16 +87,9 @@ class Integrand:
 
     @property
     def size(self) -> int:
-        """How many numbers ``f`` returns."""
         return total_size(self.output)
 
-    def log_sizes(self, x: jax.Array) -> jax.Array:
-        """Return the log of the size of each of them; one that is not finite counts as zero."""
-        sizes = jnp.concatenate([jnp.abs(y).ravel() for y in jax.tree.leaves(self.at(x))])
-        return vector_log(jnp.where(sizes < jnp.inf, sizes, 0))
-
     def at(self, x: jax.Array) -> PyTree:
-        """Return ``f`` at a point of the map."""
         return self.f(
             (x if self.shift is None else self.shift + self.stretch * x).reshape(self.shape)
         )

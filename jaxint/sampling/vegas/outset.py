@@ -13,7 +13,7 @@ from jaxint.core.elementary import vector_log
 from jaxint.core.structure import footprint_of
 from jaxint.distributions.separable import Separable
 from jaxint.sampling.points import spare_points
-from jaxint.sampling.vegas.integrand import Integrand
+from jaxint.sampling.vegas.integrand import Shaped
 
 _SCALES = 4.0 ** np.arange(-7, 9)
 _ZOOM = 32.0
@@ -57,35 +57,50 @@ def whole(box: Separable, scale: Any, blanks: Any = 0) -> Outset:
     return Outset(box.origin, jnp.where(width < jnp.inf, finite, infinite))
 
 
-def around(box: Separable, point: jax.Array, scale: jax.Array) -> Outset:
-    """Cover the neighbourhood of a point, in a box whose infinite axes have this scale."""
-    width, far = box.high - box.low, scale + jnp.abs(point - box.origin)
-    return Outset(point, jnp.where(width < jnp.inf, width / 16, far / 4))
+def around(box: Separable, point: jax.Array) -> Outset:
+    """Cover the neighbourhood of a point. On an infinite axis that grows with its distance."""
+    width, far = box.high - box.low, jnp.abs(point - box.origin)
+    usual = jnp.exp(jnp.mean(jnp.log(far), where=(width == jnp.inf) & (far > 0)))
+    return Outset(point, jnp.where(width < jnp.inf, width / 16, (far + usual) / 4))
 
 
-def find_scale(key: jax.Array, box: Separable, integrand: Integrand, evals: int) -> jax.Array:
-    """Return the scale for infinite axes on which a few points find the most mass."""
-    one = jnp.ones((), box.low.dtype)
-    if box.is_bounded or not evals:
-        return one
+class Scan(NamedTuple):
+    """The scale for infinite axes, and the points that were tried, with the logs of their sizes."""
+
+    scale: jax.Array
+    x: jax.Array
+    sizes: jax.Array
+
+
+def scan(key: jax.Array, box: Separable, integrand: Shaped, evals: int) -> Scan:
+    """If an axis is infinite, find the scale on which a few points meet the most mass."""
+    evals, dtype = 0 if box.is_bounded else evals, box.low.dtype
+    nothing = jnp.full((integrand.size, evals), -jnp.inf, dtype)
+    none = Scan(jnp.ones((), dtype), jnp.zeros((len(box.low), evals), dtype), nothing)
+    if not evals:
+        return none
     is_open = any_lane(jnp.isinf(box.high - box.low).any())
-    return lax.cond(is_open, lambda: _scan(key, box, integrand, evals), lambda: one)
+    return lax.cond(is_open, lambda: _scan(key, box, integrand, evals), lambda: none)
 
 
-def _scan(key: jax.Array, box: Separable, integrand: Integrand, evals: int) -> jax.Array:
-    scales = jnp.asarray(_SCALES, box.low.dtype)
+def _scan(key: jax.Array, box: Separable, integrand: Shaped, evals: int) -> Scan:
+    scales, each = jnp.asarray(_SCALES, box.low.dtype), evals // len(_SCALES)
 
-    def log_terms(tails: jax.Array, scale: jax.Array) -> jax.Array:
+    def look(tails: jax.Array, scale: jax.Array) -> tuple[jax.Array, ...]:
         outset = whole(box, scale)
         tangents, span = outset.tangents(box, tails + 0.5)
-        x = outset.centre + outset.scale * tangents
-        terms = integrand.log_sizes(x) + jnp.sum(jnp.log(outset.scale * span)) - outset.log_shape(x)
-        return jnp.where(terms < jnp.inf, terms, -jnp.inf).max()
+        x = jnp.clip(outset.centre + outset.scale * tangents, box.low, box.high)
+        sizes = integrand.log_sizes(x)
+        term = sizes.max() + jnp.sum(jnp.log(outset.scale * span)) - outset.log_shape(x)
+        return x, sizes, jnp.where(term < jnp.inf, term, -jnp.inf)
 
-    each = evals // len(scales)
     tails = spare_points(jax.random.fold_in(key, 1), np.arange(evals) % each, len(box.low))[0]
-    terms = map_points(log_terms, footprint_of(integrand.at, box.low), tails, scales.repeat(each))
+    x, sizes, terms = map_points(
+        look, footprint_of(integrand.at, box.low), tails, scales.repeat(each)
+    )
     masses = logsumexp(terms.reshape(len(scales), each), 1)
     # In few dimensions a wider look costs little, and may find a second peak further out.
     margin = 4 ** min(4 / len(box.low), 1)
-    return jnp.where(masses.max() > -jnp.inf, margin * scales[jnp.argmax(masses)], 1)
+    best = jnp.where(masses.max() > -jnp.inf, margin * scales[jnp.argmax(masses)], 1)
+    # Under vmap, a lane with no infinite axis must get what it would get alone.
+    return Scan(best, x.T, jnp.where(jnp.isinf(box.high - box.low).any(), sizes.T, -jnp.inf))

@@ -70,7 +70,7 @@ def _growth(places: jax.Array, logs: jax.Array, bins: int, is_full: jax.Array) -
     weights = jnp.exp(moment * logs)
     # It smooths over as many bins as the noise asks for.
     noise = jnp.maximum(1 / _effective(weights) - 1 / len(logs), 0)
-    reach = 0.5 + 0.3 * bins * jnp.sqrt(noise)
+    reach = 1.25 + 0.3 * bins * jnp.sqrt(noise)
     order = np.concatenate([np.arange(bins // 2), np.arange(bins - 1, bins // 2 - 1, -1)])
     kernel = jnp.exp(-0.5 * ((order[:, None] - order[None]).astype(logs.dtype) / reach) ** 2)
     kernel /= kernel.sum(1, keepdims=True)

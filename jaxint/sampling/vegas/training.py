@@ -16,7 +16,7 @@ from jaxint.core.elementary import vector_log
 from jaxint.core.structure import footprint_of
 from jaxint.distributions.separable import Separable
 from jaxint.sampling.points import Plan, Points, over_block
-from jaxint.sampling.vegas.integrand import Integrand
+from jaxint.sampling.vegas.integrand import Shaped
 from jaxint.sampling.vegas.outset import Outset
 from jaxint.sampling.vegas.refit import Sample, refit
 
@@ -43,7 +43,7 @@ class Trained(NamedTuple):
     sizes: jax.Array  # and its size at each
 
 
-def room(box: Separable, integrand: Integrand, course: Course) -> int:
+def room(box: Separable, integrand: Shaped, course: Course) -> int:
     """Return the size of the widest array of a round."""
     footprint = footprint_of(integrand.at, box.low)
     held = course.size * (len(box.low) + integrand.size)
@@ -53,7 +53,7 @@ def room(box: Separable, integrand: Integrand, course: Course) -> int:
 def train(
     key: jax.Array,
     box: Separable,
-    integrand: Integrand,
+    integrand: Shaped,
     course: Course,
     bins: int,
     outset: Callable[[Any], Outset],
@@ -106,7 +106,7 @@ def train(
 def _evaluate(
     now: Separable,
     first: Outset,
-    integrand: Integrand,
+    integrand: Shaped,
     screen: Any,
     tails: jax.Array,
     key: jax.Array,
