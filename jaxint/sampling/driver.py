@@ -60,7 +60,7 @@ def estimate(
     if aim is None:
         outcome = run(key, problem, plan, throw)
     else:
-        outcome = _finish(key, problem, stream_until(key, problem, plan, aim), throw)
+        outcome = _run_until(key, problem, plan, aim, throw)
     evidence = key, problem, plan, outcome.findings
     return settle(outcome.estimate, outcome.suspect, faults.examine, evidence, throw)
 
@@ -68,6 +68,11 @@ def estimate(
 def run(key: jax.Array, problem: Problem, plan: Plan, throw: bool) -> Outcome:
     """Stream and conclude. They are two programs, as only the first repays a slow compilation."""
     return conclude(key, problem, plan, stream(key, problem, plan), throw)
+
+
+@compiled(4)
+def _run_until(key: jax.Array, problem: Problem, plan: Plan, aim: Aim, throw: bool) -> Outcome:
+    return _outcome(key, problem, stream_until(key, problem, plan, aim), throw)
 
 
 def effort_to_conclude(key: jax.Array, problem: Problem, plan: Plan, *_: Any) -> Effort:
@@ -111,9 +116,6 @@ def _outcome(key: jax.Array, problem: Problem, seen: Survey, throw: bool) -> Out
         )
     suspect = faults.is_suspect(lax.stop_gradient(problem), findings)
     return Outcome(result, statuses.value, gather("error").value, suspect, findings)
-
-
-_finish = compiled(3, effort=Effort.LITTLE)(_outcome)
 
 
 def _exponentiated(log: Estimate) -> Estimate:

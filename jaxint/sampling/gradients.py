@@ -44,7 +44,9 @@ def _adapted(run: Run, moving: list[bool]) -> Run:
     marks = jax.tree.unflatten(jax.tree.structure(run), moving).problem
     problem = run.problem.for_derivatives(run.key, run.problem, marks)
     counted = _first_counted(run.key, lax.stop_gradient(problem), run.plan)
-    return run._replace(problem=problem, marks=Marks(run.marks.faulty, counted, jnp.bool_(True)))
+    # True, but not a constant: XLA would fuse the screening into each kernel that follows it.
+    may_drop = jnp.any(counted != NOWHERE)
+    return run._replace(problem=problem, marks=Marks(run.marks.faulty, counted, may_drop))
 
 
 @jax.jit

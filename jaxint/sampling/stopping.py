@@ -12,7 +12,6 @@ from jax import lax
 from jaxint.core.arrays import tolerance_of
 from jaxint.core.batching import any_lane, block_budget, in_chunks
 from jaxint.core.block_sum import block_width
-from jaxint.core.compiling import compiled
 from jaxint.core.estimate import student_reach
 from jaxint.core.status import Status
 from jaxint.sampling import probes
@@ -43,7 +42,6 @@ def aim_of(rtol: Any, atol: Any) -> Aim | None:
     )
 
 
-@compiled()
 def stream_until(key: jax.Array, problem: Problem, plan: Plan, aim: Aim) -> Survey:
     """Evaluate points until the aim is met or the plan is spent. Nothing carries derivatives."""
     problem = lax.stop_gradient(problem).prepared(plan.draws)
