@@ -23,7 +23,7 @@ from jaxint.sampling.problem import Problem, Terms
 
 MAX_CONTROLS = 1024
 _PILOT = 1024  # the most draws of a pilot, for up to 32 controls
-_WITNESSES = 6
+_WITNESSES = 6  # the fewest weighted draws that must carry a control's variance
 _PURPOSE = 101
 
 

@@ -1,21 +1,14 @@
 """All that is known at the end of a stream: its readings, and what the probes add to them."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 
 from jaxint.core.structure import Trait, traits
 from jaxint.distributions.joint import draw_shape
-from jaxint.sampling import probes
-from jaxint.sampling.assess import (
-    Readings,
-    allow_for_cancelling,
-    allow_for_control,
-    allow_for_steps,
-    allow_for_support,
-    allow_for_tails,
-    assess,
-)
+from jaxint.sampling import allowances, probes
+from jaxint.sampling.assess import Readings, assess
 from jaxint.sampling.faults import Findings
 from jaxint.sampling.points import SOBOL_FROM, Plan
 from jaxint.sampling.problem import Answer, Problem
@@ -39,19 +32,21 @@ def survey(footprint: int, key: jax.Array, problem: Problem, plan: Plan, totals:
     if plan.draws * plan.copies >= SOBOL_FROM and problem.dist.dimension:
         axes = probes.along_axes(key, problem, plan, answer, footprint)
     if plan.is_sobol:
-        steps = None if axes is None or problem.dist.may_repeat else axes.steps
-        readings = allow_for_steps(problem, readings, kinds, steps)
+        steps = None if axes is None or axes.steps is None or _may_jump(problem) else axes.steps
+        readings = allowances.allow_for_steps(problem, readings, kinds, steps)
     if axes is not None:
-        readings = allow_for_tails(problem, readings, axes.unreached, axes.rounded)
+        readings = allowances.allow_for_tails(problem, readings, axes.unreached, axes.rounded)
     if problem.target is not None:
         outside = probes.outside_support(key, problem, plan, answer, footprint)
         if outside is not None:
-            readings, matters = allow_for_support(problem, readings, outside.shift)
+            readings, matters = allowances.allow_for_support(problem, readings, outside.shift)
             missed = matters, outside.point
     if totals.gaps is not None:
-        readings = allow_for_cancelling(readings, kinds, [gap / plan.taken for gap in totals.gaps])
+        readings = allowances.allow_for_cancelling(
+            readings, kinds, [gap / plan.taken for gap in totals.gaps]
+        )
     if problem.control is not None:
-        readings = allow_for_control(problem, readings, kinds)
+        readings = allowances.allow_for_control(problem, readings, kinds)
     return Survey(plan, totals.marks, readings, Findings(totals.marks.faulty, missed))
 
 
@@ -69,3 +64,12 @@ def _traits(problem: Problem) -> list[Trait]:
     x = draw_shape(problem.dist)
     kinds = traits(problem.values, (x,), [Trait.VARIES] * len(jax.tree.leaves(x)))
     return [kind | Trait.JUMPS if kind and problem.dist.may_repeat else kind for kind in kinds]
+
+
+def _may_jump(problem: Problem) -> bool:
+    """Say whether the draws, or their weights, may jump."""
+    if problem.dist.may_repeat or problem.target is None:
+        return problem.dist.may_repeat
+    x, weights = draw_shape(problem.dist), replace(problem.uncontrolled(), f=None)
+    varying = [Trait.VARIES] * len(jax.tree.leaves(x))
+    return Trait.JUMPS in traits(lambda x: weights.terms_at(x, 0.0), (x,), varying)[0]

@@ -16,7 +16,7 @@ from jaxint.core.estimate import Estimate
 from jaxint.core.failure import Verdict, show
 from jaxint.core.status import Status, flag
 from jaxint.sampling import faults, probes
-from jaxint.sampling.assess import MISSED
+from jaxint.sampling.allowances import MISSED
 from jaxint.sampling.problem import Problem
 from jaxint.sampling.rejection.bound import NEGLIGIBLE, Bound, broken_requirements
 from jaxint.sampling.rejection.cover import uncovered
