@@ -19,9 +19,8 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
-# Each test of these files, which are slow to compile, runs in one precision or the other.
-HALVED = "test_posterior test_quad test_gradients test_importance test_monte_carlo test_vegas"
-HALVED += " test_rejection test_stopping test_variance_reduction"
+# Each test in these folders, which are slow to compile, runs in one precision or the other.
+HALVED = {"approximation", "bayes", "quadrature", "sampling"}
 
 
 def pytest_addoption(parser):
@@ -31,7 +30,9 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     half = config.getoption("--half")
     for item in items:
-        is_halved = item.path.stem in HALVED.split() and not item.get_closest_marker("skipif")
+        is_halved = bool(HALVED & set(item.nodeid.split("/"))) and not item.get_closest_marker(
+            "skipif"
+        )
         side = zlib.crc32(item.name.encode()) + jax.config.jax_enable_x64 + (half == "second")
         if half != "both" and is_halved and side % 2:
             item.add_marker(pytest.mark.skip(reason="run in the other precision"))
