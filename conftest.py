@@ -20,7 +20,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 # Each test in these folders, which are slow to compile, runs in one precision or the other.
-HALVED = {"approximation", "bayes", "quadrature", "sampling"}
+HALVED = ("tests/approximation", "tests/bayes", "tests/quadrature", "tests/sampling")
 
 
 def pytest_addoption(parser):
@@ -30,9 +30,7 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     half = config.getoption("--half")
     for item in items:
-        is_halved = bool(HALVED & set(item.nodeid.split("/"))) and not item.get_closest_marker(
-            "skipif"
-        )
+        is_halved = item.nodeid.startswith(HALVED) and not item.get_closest_marker("skipif")
         side = zlib.crc32(item.name.encode()) + jax.config.jax_enable_x64 + (half == "second")
         if half != "both" and is_halved and side % 2:
             item.add_marker(pytest.mark.skip(reason="run in the other precision"))
