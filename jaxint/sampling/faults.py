@@ -39,12 +39,16 @@ class Findings(NamedTuple):
     progress: Progress | None = None
 
 
+def is_doomed(problem: Problem, findings: Findings) -> jax.Array:
+    """Say whether the parameters or the support leave no answer, whatever the points show."""
+    missed = findings.missed[0] if findings.missed else False
+    return jnp.any(jnp.stack([missed, *problem.broken_requirements().values()]))
+
+
 def is_suspect(problem: Problem, findings: Findings) -> jax.Array:
     """Say whether the run needs examining."""
-    signs = [jnp.any(findings.first_faulty != NOWHERE), *problem.broken_requirements().values()]
-    signs += [findings.missed[0]] if findings.missed else []
-    signs += [~findings.progress.is_met] if findings.progress else []
-    return jnp.any(jnp.stack(signs))
+    is_short = ~findings.progress.is_met if findings.progress else False
+    return jnp.any(findings.first_faulty != NOWHERE) | is_doomed(problem, findings) | is_short
 
 
 @compiled(effort=Effort.LITTLE)

@@ -61,20 +61,18 @@ class Axes(NamedTuple):
 
 def _lines(problem: Problem, plan: Plan) -> int:
     """Return how many coordinates to follow in search of steps: all, where that pays, or none."""
-    dimension = problem.dist.dimension
-    is_cheap = dimension <= min(_MOST_LINES, plan.draws // (8 * _LINE))
-    return dimension * (plan.is_sobol and is_cheap and not problem.dist.is_defensive)
+    dist = problem.dist
+    is_cheap = dist.dimension <= min(_MOST_LINES, plan.draws // (8 * _LINE))
+    is_of_use = plan.is_sobol and not (dist.is_defensive or dist.may_repeat)
+    return dist.dimension * (is_cheap and is_of_use)
 
 
 def along_axes(
     key: jax.Array, problem: Problem, plan: Plan, answer: Answer, footprint: int
 ) -> Axes:
     """Send each coordinate into its tails, up to its ends, and across its whole range."""
-    dimension, has_ends, lines = (
-        problem.dist.dimension,
-        problem.dist.has_ends,
-        _lines(problem, plan),
-    )
+    dimension, has_ends = problem.dist.dimension, problem.dist.has_ends
+    lines = _lines(problem, plan)
     far = _into_tails(dimension, POINTS, 1 / (2 * dimension * plan.draws), _DEPTH)
     near = _into_tails(dimension, POINTS // 2, 0.5, math.log(plan.draws) + 4)[
         :, : POINTS * has_ends

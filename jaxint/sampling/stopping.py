@@ -15,7 +15,7 @@ from jaxint.core.block_sum import block_width
 from jaxint.core.estimate import student_reach
 from jaxint.core.status import Status
 from jaxint.sampling import probes
-from jaxint.sampling.faults import Progress
+from jaxint.sampling.faults import Progress, is_doomed
 from jaxint.sampling.points import Plan
 from jaxint.sampling.problem import Problem
 from jaxint.sampling.stream import NOWHERE, Totals, block_footprint, no_totals, stepper
@@ -111,7 +111,5 @@ def _progress(problem: Problem, seen: Survey, aim: Aim) -> Progress:
 
 def _is_futile(problem: Problem, seen: Survey) -> jax.Array:
     """Say whether the run is bound to fail, however many more points it takes."""
-    marks, missed = seen.marks, seen.findings.missed
-    signs = [jnp.all((marks.counted == NOWHERE) & (marks.faulty != NOWHERE))]
-    signs += [*problem.broken_requirements().values(), *([missed[0]] if missed else [])]
-    return jnp.any(jnp.stack(signs))
+    is_all_faulty = jnp.all((seen.marks.counted == NOWHERE) & (seen.marks.faulty != NOWHERE))
+    return is_all_faulty | is_doomed(problem, seen.findings)

@@ -32,7 +32,7 @@ def survey(footprint: int, key: jax.Array, problem: Problem, plan: Plan, totals:
     if plan.draws * plan.copies >= SOBOL_FROM and problem.dist.dimension:
         axes = probes.along_axes(key, problem, plan, answer, footprint)
     if plan.is_sobol:
-        steps = None if axes is None or axes.steps is None or _may_jump(problem) else axes.steps
+        steps = None if axes is None or axes.steps is None or _weights_jump(problem) else axes.steps
         readings = allowances.allow_for_steps(problem, readings, kinds, steps)
     if axes is not None:
         readings = allowances.allow_for_tails(problem, readings, axes.unreached, axes.rounded)
@@ -66,10 +66,10 @@ def _traits(problem: Problem) -> list[Trait]:
     return [kind | Trait.JUMPS if kind and problem.dist.may_repeat else kind for kind in kinds]
 
 
-def _may_jump(problem: Problem) -> bool:
-    """Say whether the draws, or their weights, may jump."""
-    if problem.dist.may_repeat or problem.target is None:
-        return problem.dist.may_repeat
+def _weights_jump(problem: Problem) -> bool:
+    """Say whether the target's code allows the weights to jump."""
+    if problem.target is None:
+        return False
     x, weights = draw_shape(problem.dist), replace(problem.uncontrolled(), f=None)
     varying = [Trait.VARIES] * len(jax.tree.leaves(x))
     return Trait.JUMPS in traits(lambda x: weights.terms_at(x, 0.0), (x,), varying)[0]
