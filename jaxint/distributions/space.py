@@ -72,6 +72,15 @@ class Space:
     has_half_lines: bool = field(metadata={"static": True})
     has_intervals: bool = field(metadata={"static": True})
 
+    @property
+    def size(self) -> int:
+        """The length of the unconstrained vector."""
+        return self.layout.size
+
+    def names(self) -> list[str]:
+        """Name the parameter that each unconstrained coordinate moves most."""
+        return self.layout.names()
+
     def _ends(self) -> tuple[jax.Array, ...]:
         """Return the half lines, their end and direction; then the intervals and their ends."""
         has_low, has_high = jnp.isfinite(self.low), jnp.isfinite(self.high)
