@@ -1,5 +1,7 @@
 """Integrals, expectations and Bayesian posteriors in JAX."""
 
+from jaxint.approximation.expectation import laplace_expectation
+from jaxint.approximation.integral import laplace_integral
 from jaxint.approximation.laplace import Laplace, laplace
 from jaxint.bayes.posterior import posterior
 from jaxint.bayes.result import Posterior
@@ -55,6 +57,8 @@ __all__ = [
     "gauss",
     "importance",
     "laplace",
+    "laplace_expectation",
+    "laplace_integral",
     "monte_carlo",
     "newton_cotes",
     "posterior",

@@ -1,4 +1,4 @@
-"""The one routine that finds a mode.
+"""Finding a mode from any start.
 
 Newton steps, within a trust region, end every search. They stop on the Newton decrement, which has
 no scale. A large problem, or one given an optimiser, is first brought close by optax.
@@ -14,6 +14,7 @@ from jax import lax
 
 from jaxint.core.batching import map_points
 from jaxint.core.structure import uses
+from jaxint.core.triangular import eigenpairs
 
 LogDensity = Callable[[jax.Array], jax.Array]
 
@@ -22,6 +23,32 @@ MAX_STEPS = 300
 _OPTIMIZER_STEPS = 5000
 _PATIENCE = 10
 _RESTARTS = 24
+
+
+def resolution_of(point: jax.Array) -> float:
+    """Return the smallest scaled curvature that rounding leaves distinct from zero."""
+    return 4 * float(np.finfo(point.dtype).eps) * len(point) ** 0.5
+
+
+def spacing_of(point: jax.Array, units: jax.Array) -> jax.Array:
+    """Return the squared distance to neighbouring floats, in conditional standard deviations."""
+    return jnp.sum((4 * np.finfo(point.dtype).eps * point / units) ** 2)
+
+
+def is_settled(decrement: jax.Array, spacing: jax.Array, condition: jax.Array) -> jax.Array:
+    """Say whether rounding, in the point or in the gradient, can explain a Newton decrement."""
+    floor = np.finfo(decrement.dtype).eps ** 0.6
+    return decrement < floor + jnp.minimum(spacing, 0.1) + jnp.minimum(spacing * condition, 1e-4)
+
+
+def has_arrived(decrement: jax.Array) -> jax.Array:
+    """Say whether a further step would change nothing that is returned."""
+    return decrement < 100 * np.finfo(decrement.dtype).eps ** 1.5
+
+
+def blur_of(value: jax.Array) -> jax.Array:
+    """Return a change in a log density below which only the gradient shows progress."""
+    return 1e-2 + 32 * np.finfo(value.dtype).eps * jnp.abs(value)
 
 
 class Quadratic(NamedTuple):
@@ -37,7 +64,7 @@ class Quadratic(NamedTuple):
     @property
     def resolution(self) -> float:
         """The smallest curvature that rounding leaves distinct from zero."""
-        return 4 * float(np.finfo(self.point.dtype).eps) * len(self.point) ** 0.5
+        return resolution_of(self.point)
 
     @property
     def stiffness(self) -> jax.Array:
@@ -52,9 +79,8 @@ class Quadratic(NamedTuple):
     @property
     def is_stationary(self) -> jax.Array:
         """Whether the mode is as near as rounding allows."""
-        eps = np.finfo(self.point.dtype).eps
-        spacing = jnp.sum((4 * eps * self.point / self.units) ** 2)
-        return self.decrement < eps**0.6 + jnp.minimum(spacing, 0.1)
+        spacing = spacing_of(self.point, self.units)
+        return is_settled(self.decrement, spacing, 1 / self.stiffness[0])
 
     @property
     def is_peak(self) -> jax.Array:
@@ -90,9 +116,12 @@ class Quadratic(NamedTuple):
         return int(np.argmax(np.abs(self.axes[:, axis]) / self.units))
 
 
-def derivatives(density: LogDensity, z: jax.Array, footprint: int) -> tuple[jax.Array, ...]:
-    """Return the value, the gradient and the Hessian."""
-    first, unit = jax.value_and_grad(density), jnp.eye(len(z), dtype=z.dtype)
+def derivatives(
+    density: LogDensity, z: jax.Array, footprint: int, rows: jax.Array | None = None
+) -> tuple[jax.Array, ...]:
+    """Return the value, the gradient and the Hessian; or with ``rows``, ``rows @ Hessian``."""
+    first = jax.value_and_grad(density)
+    unit = jnp.eye(len(z), dtype=z.dtype) if rows is None else rows
     # A custom_vjp, as in an ODE solver, has no forward mode.
     if uses(jax.make_jaxpr(lambda z: density(z))(z).jaxpr, "custom_vjp_call"):
         gradient, back, value = jax.vjp(lambda z: first(z)[::-1], z, has_aux=True)
@@ -114,9 +143,7 @@ def _expand(density: LogDensity, z: jax.Array, radius: jax.Array, footprint: int
     scaled = -hessian * units[:, None] * units[None, :]
     is_finite = jnp.isfinite(value + jnp.sum(scaled + (gradient * units)[None, :]))
     scaled = jnp.where(is_finite, scaled, 0)
-    curvatures, vectors = (
-        (scaled[0], jnp.ones_like(scaled)) if len(z) == 1 else jnp.linalg.eigh(scaled)
-    )
+    curvatures, vectors = (scaled[0], jnp.ones_like(scaled)) if len(z) == 1 else eigenpairs(scaled)
     axes = units[:, None] * vectors
     slopes = jnp.sum(axes * gradient[:, None], 0)
     return Quadratic(z, jnp.where(is_finite, value, -jnp.inf), axes, slopes, curvatures, units)
@@ -147,8 +174,7 @@ def _newton(density: LogDensity, start: jax.Array, footprint: int, max_steps: An
 
         trial = _expand(density, point, radius, footprint)
         gained = trial.value - best.value
-        # Near the top, rounding hides the gain, and only the gradient shows progress.
-        blur = 1e-2 + 32 * eps * jnp.abs(best.value)
+        blur = blur_of(best.value)
         is_closer = trial.decrement < best.decrement / 4
         refines = is_closer & (best.decrement < blur) & (gained > -blur)
         is_kept = (gained > 0) | refines
@@ -163,9 +189,9 @@ def _newton(density: LogDensity, start: jax.Array, footprint: int, max_steps: An
 
         new = jax.tree.map(lambda a, b: jnp.where(is_kept, a, b), trial, best)
         is_stuck = (jnp.all(point == best.point) & ~is_unseen) | (best.is_peak & ~is_closer)
-        has_arrived = (new.decrement < 100 * eps**1.5) & (new.curvatures[0] > -new.resolution)
+        is_top = has_arrived(new.decrement) & (new.curvatures[0] > -new.resolution)
         is_done = jnp.where(is_lost, ~is_kept & (steps >= _RESTARTS), is_stuck)
-        is_done |= has_arrived & (new.value > -jnp.inf)
+        is_done |= is_top & (new.value > -jnp.inf)
         return _Search(new, radius, steps + 1, is_done | (steps + 1 >= max_steps))
 
     ones = jnp.ones_like(start)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxint.core.arrays import PyTree, working_dtype
 from jaxint.core.closure import Closure, trace_log_density
+from jaxint.core.hoisting import hoisted
 from jaxint.core.structure import footprint_of
 from jaxint.distributions.space import Space, space_of
 
@@ -20,14 +21,22 @@ class Model:
 
     space: Space
     log_density: Closure
+    power: Any = None  # if given, it multiplies ``log_density``
 
     def __call__(self, z: jax.Array) -> jax.Array:
         x, log_jacobian = self.space.constrain(z)
-        return self.log_density(self.space.layout.unflatten(x)) + log_jacobian
+        value = self.log_density(self.space.layout.unflatten(x))
+        return (value if self.power is None else self.power * value) + log_jacobian
 
     def footprint(self) -> int:
         """Return the size of the widest array that one evaluation needs."""
-        return footprint_of(self, jnp.zeros(self.space.layout.size, working_dtype()))
+        return footprint_of(self, jnp.zeros(self.space.size, working_dtype()))
+
+
+def prepared(density: Callable[[jax.Array], jax.Array], point: jax.Array) -> tuple[Any, int]:
+    """Return a density with its fixed work done, as a pytree, and its footprint."""
+    density = hoisted(density, point)
+    return density, footprint_of(density, point)
 
 
 def model_of(
@@ -37,9 +46,9 @@ def model_of(
     if callable(init) and not callable(function):
         raise TypeError(f"jaxint: {name} comes before init; the two are swapped.")
     space, start = space_of(init, support)
-    if space.layout.size > limit:
+    if space.size > limit:
         raise ValueError(
-            f"jaxint: the model has {space.layout.size:,} parameters, past the limit of {limit:,}, "
+            f"jaxint: the model has {space.size:,} parameters, past the limit of {limit:,}, "
             "as the method holds their full covariance. Integrate some out first, or use MCMC."
         )
     return Model(space, trace_log_density(function, space.layout.example(), args, name)), start

@@ -95,15 +95,21 @@ def _aval(array: Any) -> jax.core.ShapedArray:
 
 
 def _run(*operands: Any, job: _Job, platform: str | None = None) -> list[jax.Array]:
-    sums = _add_blocks(operands, job, platform)
-    if job.on_nan is None:
+    return nan_checked(_add_blocks(operands, job, platform), operands, job.on_nan)
+
+
+def nan_checked(
+    sums: list[jax.Array], operands: Sequence[Any], on_nan: Callable[[jax.Array], jax.Array] | None
+) -> list[jax.Array]:
+    """Multiply results by ``on_nan(whether they have a NaN and their operands have none)``."""
+    if on_nan is None:
         return sums
 
     def has_nan(arrays: Sequence[jax.Array]) -> jax.Array:
         inexact = [x for x in arrays if jnp.issubdtype(x.dtype, jnp.inexact)]
         return jnp.any(jnp.array([jnp.isnan(x).any() for x in inexact], bool))
 
-    factor = job.on_nan(lax.cond(has_nan(sums), lambda: ~has_nan(operands), lambda: False))
+    factor = on_nan(lax.cond(has_nan(sums), lambda: ~has_nan(operands), lambda: False))
     return [total * factor.astype(total.dtype) for total in sums]
 
 

@@ -34,6 +34,7 @@ class Status(IntEnum):
     LOW_ACCEPTANCE = 40
     BOUND_EXCEEDED = 41
     UNBOUNDED_RATIO = 42
+    NOT_SMOOTH = 43
 
     @property
     def reason(self) -> str:
@@ -76,6 +77,7 @@ _REASONS = {
     Status.LOW_ACCEPTANCE: "too few proposals were accepted",
     Status.BOUND_EXCEEDED: "the target exceeds the bound times the proposal",
     Status.UNBOUNDED_RATIO: "the ratio of the target to the proposal has no bound",
+    Status.NOT_SMOOTH: "the function is a step, which no expansion at the mode can see",
 }
 
 

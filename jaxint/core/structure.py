@@ -134,10 +134,12 @@ def interpret(
     point: Any,
     stand_in: Any,
     apply: Callable[[JaxprEqn, list[Any]], Sequence[Any]],
-) -> None:
+    keeps_rules: bool = False,
+) -> list[Any]:
     """Pass each operation of a function of one array to ``apply``, which returns its results.
 
-    The array is replaced by ``stand_in``. Calls of ``jit`` and of JAX's own functions are opened.
+    The array is replaced by ``stand_in``. Calls of ``jit`` are opened, and unless ``keeps_rules``,
+    so are JAX's own functions that have a derivative rule. Returns the leaves of the result.
     """
 
     def run(closed: ClosedJaxpr, inputs: Sequence[Any]) -> list[Any]:
@@ -149,7 +151,7 @@ def interpret(
 
         for eqn in closed.jaxpr.eqns:
             operands = [read(var) for var in eqn.invars]
-            if eqn.primitive.name == "jit" or is_library_rule(eqn):
+            if eqn.primitive.name == "jit" or (is_library_rule(eqn) and not keeps_rules):
                 results: Sequence[Any] = run(
                     eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], operands
                 )
@@ -158,7 +160,7 @@ def interpret(
             values.update(zip(eqn.outvars, results, strict=True))
         return [read(var) for var in closed.jaxpr.outvars]
 
-    run(jax.make_jaxpr(lambda point: function(point))(point), [stand_in])
+    return run(jax.make_jaxpr(lambda point: function(point))(point), [stand_in])
 
 
 def uses(jaxpr: Jaxpr, primitive: str) -> bool:

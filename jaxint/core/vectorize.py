@@ -49,14 +49,15 @@ def over_last_axes(
     """
     point = [jax.ShapeDtypeStruct(x.shape[: x.ndim - len(batch)], x.dtype) for x in arrays]
     closed, shapes = jax.make_jaxpr(lambda *point: function(*point), return_shape=True)(*point)
-    results = _Interpreter(batch, differentiable, inlines).run(closed, arrays)
+    results = Interpreter(batch, differentiable, inlines).run(closed, arrays)
     leaves, structure = jax.tree.flatten(shapes)
     return jax.tree.unflatten(
-        structure, [_spread(x, like.shape, batch) for x, like in zip(results, leaves, strict=True)]
+        structure,
+        [spread_over(x, like.shape, batch) for x, like in zip(results, leaves, strict=True)],
     )
 
 
-def _spread(x: Any, shape: tuple[int, ...], batch: tuple[int, ...]) -> jax.Array:
+def spread_over(x: Any, shape: tuple[int, ...], batch: tuple[int, ...]) -> jax.Array:
     """Broadcast a per-point operand, batched or not, to ``shape + batch``."""
     rank, full = jnp.ndim(x), (*shape, *batch)
     if jnp.shape(x) == full:
@@ -64,7 +65,7 @@ def _spread(x: Any, shape: tuple[int, ...], batch: tuple[int, ...]) -> jax.Array
     return lax.broadcast_in_dim(x, full, tuple(range(rank)))
 
 
-class _Interpreter:
+class Interpreter:
     """A value is batched exactly when it has more axes than its variable."""
 
     def __init__(self, batch: tuple[int, ...], differentiable: bool, inlines: bool) -> None:
@@ -118,7 +119,7 @@ class _Interpreter:
             spread = [
                 lax.broadcast_in_dim(x, result.shape + self.batch, last)
                 if is_batched and var.aval.ndim < result.ndim
-                else _spread(x, result.shape, self.batch)
+                else spread_over(x, result.shape, self.batch)
                 for x, is_batched, var in zip(operands, batched, eqn.invars, strict=True)
             ]
             is_constant = isinstance(eqn.invars[-1], Literal)  # XLA simplifies x ** 0.5
@@ -134,7 +135,7 @@ class _Interpreter:
             return lax.squeeze(first, parameters["dimensions"])
         if name == "concatenate":
             pairs = zip(operands, eqn.invars, strict=True)
-            pieces = [_spread(x, var.aval.shape, self.batch) for x, var in pairs]
+            pieces = [spread_over(x, var.aval.shape, self.batch) for x, var in pairs]
             return lax.concatenate(pieces, parameters["dimension"])
         if name == "gather" and not batched[0]:
             # The axis of an index's own components must come last.
@@ -153,7 +154,7 @@ class _Interpreter:
         if len(left) != 1 or shared[0] or len(kinds) > 1 or kinds.pop().kind not in "fc":
             return None
         if ranks == [1, 1] and eqn.invars[0].aval.size <= _SHORT and not self.differentiable:
-            terms = [_spread(x, eqn.invars[0].aval.shape, self.batch) for x in operands]
+            terms = [spread_over(x, eqn.invars[0].aval.shape, self.batch) for x in operands]
             return _unrolled(lax.add, lax.mul(*terms), (0,))
         own = batched.index(True)
         if all(batched) or ranks[own] != 1:

@@ -1,0 +1,52 @@
+"""A function, less the work that does not depend on its argument.
+
+XLA leaves such work inside a loop: a kernel matrix would be factorised again at every step.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn
+
+from jaxint.core.fingerprint import bind
+from jaxint.core.structure import interpret
+
+
+class _Slot:
+    """A value that is supplied or computed when the function is called."""
+
+
+def hoisted(function: Callable[[jax.Array], jax.Array], point: jax.Array) -> jax.tree_util.Partial:
+    """Do now all that ``function`` does without its one array, which is shaped as ``point``.
+
+    Returns the rest of it: a pytree whose leaves are the traced values that it reads.
+    """
+    argument = _Slot()
+    steps: list[tuple[JaxprEqn, list[Any], list[_Slot]]] = []
+    held: dict[int, tuple[_Slot, Any]] = {}
+
+    def refer(value: Any) -> Any:
+        is_held = isinstance(value, jax.core.Tracer)
+        return held.setdefault(id(value), (_Slot(), value))[0] if is_held else value
+
+    def apply(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+        if not any(isinstance(operand, _Slot) for operand in operands):
+            return bind(eqn, *operands)
+        steps.append((eqn, list(map(refer, operands)), [_Slot() for _ in eqn.outvars]))
+        return steps[-1][2]
+
+    result = refer(*interpret(function, point, argument, apply, keeps_rules=True))
+    slots = [slot for slot, _ in held.values()]
+
+    def rest(leaves: list[Any], point: jax.Array) -> jax.Array:
+        values = dict(zip([*slots, argument], [*leaves, point], strict=True))
+
+        def read(item: Any) -> Any:
+            return values[item] if isinstance(item, _Slot) else item
+
+        for eqn, operands, results in steps:
+            values.update(zip(results, bind(eqn, *map(read, operands)), strict=True))
+        return jax.numpy.asarray(read(result))
+
+    return jax.tree_util.Partial(rest, [value for _, value in held.values()])
