@@ -10,8 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxint.approximation.mode import LogDensity, Quadratic, spacing_of
+from jaxint.approximation.mode import LogDensity, Quadratic, is_settled, resolution_of, spacing_of
 from jaxint.approximation.shortcut import Summit
 from jaxint.core.arrays import PyTree, dot
 from jaxint.core.batching import map_points
@@ -33,8 +34,8 @@ class Fault(IntEnum):
 
 _STORIES = {
     Fault.WALL: (
-        "peaks on a boundary along {}, past which it is not finite",
-        "Give that parameter a support, so that the boundary moves to infinity",
+        "peaks on a boundary along {}, or is unbounded that way: just beyond, it is not finite",
+        "Give that parameter a support if it has none, and a proper prior",
     ),
     Fault.KINK: (
         "has a kink or a jump along {}, so it has no curvature there",
@@ -55,60 +56,75 @@ _STORIES = {
 }
 
 
-def _short_way(decrement: jax.Array, spacing: jax.Array) -> jax.Array:
-    """Return a small distance, in standard deviations, that is well above rounding."""
-    return np.finfo(spacing.dtype).eps ** 0.2 + jnp.minimum(
-        jnp.sqrt(4 * spacing + 25 * decrement), 1
-    )
+def _reaches(decrement: jax.Array, spacing: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return two short distances, in standard deviations: just above rounding, and well above."""
+    eps = np.finfo(spacing.dtype).eps
+    least = eps**0.5 + jnp.sqrt(4 * spacing + 25 * decrement)
+    return least, jnp.maximum(4 * least, eps**0.2)
 
 
-def looks_smooth(density: LogDensity, top: Summit, footprint: int) -> jax.Array:
-    """Say whether the Hessian foretells the gradient along one line that moves every axis."""
+def _is_near_enough(decrement: jax.Array) -> jax.Array:
+    """Allow for a gradient that is noisier than rounding, as an adaptive solver's is."""
+    return decrement < min(np.finfo(decrement.dtype).eps ** 0.4, 5e-4)
+
+
+def is_plain(density: LogDensity, top: Summit, footprint: int) -> jax.Array:
+    """Say whether this is a maximum beyond doubt.
+
+    Its Hessian must foretell the gradient along one line, which moves every axis.
+    """
     way = (1 + np.modf(0.618034 * np.arange(len(top.point)))[0] / 2).astype(top.point.dtype)
-    way = way * _short_way(top.decrement, top.spacing)
+    way = way * _reaches(top.decrement, top.spacing)[1]
     moves = np.array([[1], [-1]], way.dtype) * dot(top.factor, way)[None]
     values, slopes = map_points(jax.value_and_grad(density), footprint, top.point[None] + moves)
     seen = dot(slopes[1] - slopes[0], top.factor) / 2
-    return jnp.all(jnp.abs(seen - way) < way / 4) & jnp.isfinite(values.sum())
+    is_smooth = jnp.all(jnp.abs(seen - way) < way / 4) & jnp.isfinite(values.sum())
+    is_near = is_settled(top.decrement, top.spacing, top.condition) | _is_near_enough(top.decrement)
+    return is_smooth & is_near & (8 * resolution_of(way) * top.condition < 1)
 
 
 def diagnose(density: LogDensity, top: Quadratic, footprint: int) -> tuple[jax.Array, jax.Array]:
     """Look both ways along each coordinate and each axis. Returns a fault, and its coordinate."""
-    size, dtype = len(top.point), top.point.dtype
-    is_settled = top.is_stationary
-    reach = _short_way(jnp.where(is_settled, top.decrement, 0), spacing_of(top.point, top.units))
-    lines = jnp.concatenate([jnp.diag(top.units), top.factor.T])
+    size, sides = len(top.point), np.array([1, -1], top.point.dtype)
+    is_near = top.is_stationary | _is_near_enough(top.decrement)
+    diagonal = jnp.abs(dot((top.axes / top.units[:, None]) ** 2, top.curvatures))
+    is_curved = diagonal > top.resolution
+    units = top.units * jnp.where(is_curved, lax.rsqrt(diagonal), 1)
+    reaches = jnp.stack(
+        _reaches(jnp.where(is_near, top.decrement, 0), spacing_of(top.point, units))
+    )
+    lines, steps = (
+        jnp.concatenate([jnp.diag(units), top.factor.T]),
+        jnp.outer(reaches, sides).ravel(),
+    )
 
-    def look(line: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Return the slopes ahead and behind, which are -1 and 1 for the fitted normal."""
-        places = top.point[None] + np.array([[1], [-1]], dtype) * (reach * line)[None]
+    def look(line: jax.Array) -> jax.Array:
+        """Return the slope back towards the point, over the fitted normal's; NaN past a wall."""
+        places = top.point[None] + jnp.outer(steps, line)
         values, slopes = jax.vmap(jax.value_and_grad(density))(places)
-        return dot(slopes, line) / reach, values - top.value
+        return jnp.where(values > -jnp.inf, -dot(slopes, line) / steps, jnp.nan).reshape(2, 2)
 
-    slopes, gains = map_points(look, 2 * footprint, lines)
-    bend, is_coordinate = (slopes[:, 1] - slopes[:, 0]) / 2, np.arange(2 * size) < size
-    is_wall = ~jnp.isfinite(gains.sum(1) + bend)
-    is_sharp = ~(bend < 2)
-    is_slack = jnp.any((slopes * np.array([[-1, 1]], dtype) < 0.01) | (gains > 1), 1)
-    has_curvature = jnp.sum(top.units[:, None] ** -2 * top.axes**2 * top.curvatures[None], 1) > 0.5
-    is_held = is_coordinate & (jnp.tile(has_curvature, 2) | ~is_settled)
-    falls = gains.min(1) < -1 - jnp.abs(gains.max(1))
-    shares = jnp.concatenate([jnp.zeros(size, dtype), top.slopes**2 / top.stiffness])
+    pulls = map_points(look, 4 * footprint, lines)  # by line, reach and side
+    bends, is_drawn_back = pulls.mean(2), jnp.all(pulls[:, 0] > 0.01, 1)
+    number = np.arange(2 * size)
+    is_coordinate, is_weakest = (
+        number < size,
+        (number == size) & (top.curvatures[0] <= top.resolution),
+    )
+    is_odd = is_weakest | ~jnp.any(jnp.abs(bends - 1) < 0.5, 1)
+    is_held = is_coordinate & is_odd & (jnp.tile(is_curved, 2) | ~is_near)
     tests = {
         Fault.LOST: jnp.full(2 * size, top.value == -jnp.inf),
-        Fault.WALL: is_held & jnp.any(jnp.isnan(gains) | (gains == -jnp.inf), 1),
-        Fault.KINK: is_coordinate
-        & jnp.where(is_settled, is_sharp & (bend < 1e3), falls | (is_sharp & ~is_slack))
-        & ~is_wall
-        & (~is_slack | ~is_settled),
-        Fault.RISING: ~is_settled & (jnp.arange(2 * size) == jnp.argmax(shares)),
-        Fault.LEVEL: ~is_coordinate & is_slack & ~(jnp.abs(bend - 1) < 0.9),
-        Fault.SHEER: is_sharp | is_wall | (~top.is_peak & (np.arange(2 * size) == size)),
+        Fault.WALL: is_held & jnp.isnan(bends[:, 0]),
+        Fault.KINK: is_held & jnp.all(pulls[:, 0] > 0, 1) & (bends[:, 0] > 2 * bends[:, 1]),
+        Fault.RISING: ~is_near & (number == size + jnp.argmax(top.slopes**2 / top.stiffness)),
+        Fault.LEVEL: ~is_coordinate & is_odd & ~is_drawn_back,
+        Fault.SHEER: is_odd,
     }
     found = jnp.stack(list(tests.values())).ravel()
     test, line = jnp.divmod(jnp.argmax(found), 2 * size)
-    fault = jnp.where(found.any(), jnp.array(list(tests))[test], Fault.NONE)
-    return fault.astype(np.int32), jnp.argmax(jnp.abs(lines[line]) / top.units).astype(np.int32)
+    fault = jnp.where(found.any(), jnp.array(list(tests), np.int32)[test], np.int32(Fault.NONE))
+    return fault, jnp.argmax(jnp.abs(lines[line]) / units).astype(np.int32)
 
 
 def explain_start(start: PyTree, subject: str = "the log density") -> str:

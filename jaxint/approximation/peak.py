@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxint.approximation.faults import Fault, diagnose, looks_smooth
+from jaxint.approximation.faults import Fault, diagnose, is_plain
 from jaxint.approximation.mode import LogDensity, find_mode
 from jaxint.approximation.model import Model, prepared
 from jaxint.approximation.shortcut import shortcut
@@ -57,10 +57,8 @@ def _rounding(value: jax.Array, condition: jax.Array, decrement: jax.Array) -> j
 def quick_peak(density: LogDensity, start: jax.Array) -> Peak:
     """Take the shortcut from an unconstrained start."""
     density, footprint = prepared(density, start)
-    top, steps, is_plain = shortcut(density, start, footprint)
-    fault = jnp.int32(~(is_plain & looks_smooth(density, top, footprint))) * np.int32(
-        Fault.UNSETTLED
-    )
+    top, steps = shortcut(density, start, footprint)
+    fault = jnp.where(is_plain(density, top, footprint), np.int32(0), np.int32(Fault.UNSETTLED))
     rounding = _rounding(top.value, top.condition, top.decrement)
     return Peak(
         top.point, top.value, top.factor, rounding, top.decrement, steps + 2, fault, jnp.int32(0)
@@ -78,7 +76,7 @@ def _careful_peak(model: Model, start: jax.Array, optimizer: Any = None) -> Peak
     fault = jnp.where(is_flat, np.int32(Fault.LEVEL), fault)
     culprit = jnp.where(is_flat, jnp.argmax(jnp.abs(top.axes[:, 0]) / top.units), culprit)
     rounding = _rounding(top.value, jnp.sum(1 / top.stiffness), top.decrement)
-    factor, steps = top.units[:, None] * factor, steps + 4 * len(start)
+    factor, steps = top.units[:, None] * factor, steps + 8 * len(start)
     return Peak(
         top.point,
         top.value,

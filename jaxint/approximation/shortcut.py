@@ -10,15 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxint.approximation.mode import (
-    LogDensity,
-    blur_of,
-    derivatives,
-    has_arrived,
-    is_settled,
-    resolution_of,
-    spacing_of,
-)
+from jaxint.approximation.mode import LogDensity, blur_of, derivatives, has_arrived, spacing_of
 from jaxint.core.arrays import dot
 from jaxint.core.triangular import inverse_root
 
@@ -62,17 +54,17 @@ def _expand(density: LogDensity, z: jax.Array, footprint: int) -> Summit:
     return Summit(z, value, factor, dot(factor, slopes), jnp.sum(slopes**2), curvatures)
 
 
-def shortcut(
-    density: LogDensity, start: jax.Array, footprint: int
-) -> tuple[Summit, jax.Array, jax.Array]:
-    """Climb from ``start``. Returns the end, the steps, and whether it is plainly a maximum."""
+def shortcut(density: LogDensity, start: jax.Array, footprint: int) -> tuple[Summit, jax.Array]:
+    """Climb from ``start``, for as long as that is easy. Returns the end, and the steps."""
+    eps = np.finfo(start.dtype).eps
 
     def step(search: _Search) -> _Search:
         best, share, steps, _ = search
         trial = _expand(density, best.point + share * best.step, footprint)
         gained, blur = trial.value - best.value, blur_of(best.value)
-        is_near, is_closer = best.decrement < blur, trial.decrement < best.decrement / 4
-        is_kept = jnp.where(is_near, is_closer & (gained > -blur), gained > 0)
+        is_near = best.decrement < blur
+        refines = is_near & (trial.decrement < best.decrement / 4) & (gained > -blur)
+        is_kept = refines | ((gained > 0) & (best.decrement > eps**0.6))
         is_kept &= jnp.isfinite(trial.value + trial.decrement)
         new = jax.tree.map(lambda a, b: jnp.where(is_kept, a, b), trial, best)
         longest = jnp.max(jnp.abs(trial.step) / (4 + 4 * jnp.abs(trial.point)))
@@ -83,6 +75,5 @@ def shortcut(
     zeros, far = jnp.zeros_like(start), jnp.array(jnp.inf, start.dtype)
     nowhere = Summit(start, -far, jnp.zeros(2 * start.shape, start.dtype), zeros, far, zeros)
     first = _Search(nowhere, jnp.ones_like(far), jnp.int32(0), jnp.bool_(False))
-    top, _, steps, _ = lax.while_loop(lambda search: ~search.is_done, step, first)
-    is_plain = is_settled(top.decrement, top.spacing, top.condition)
-    return top, steps, is_plain & (8 * resolution_of(start) * top.condition < 1)
+    last = lax.while_loop(lambda search: ~search.is_done, step, first)
+    return last.best, last.steps
