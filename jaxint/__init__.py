@@ -15,6 +15,7 @@ from jaxint.distributions.location_scale import Cauchy, Exponential, LogNormal, 
 from jaxint.distributions.mixture import Mixture
 from jaxint.distributions.multivariate import MultivariateNormal
 from jaxint.distributions.shaped import Beta, Gamma, StudentT
+from jaxint.distributions.structured import Covariance, Ordered, Simplex
 from jaxint.distributions.supports import Integers, Interval
 from jaxint.quadrature.adaptive.api import cubature, cumulative_quad, quad
 from jaxint.quadrature.fixed.composite import newton_cotes, riemann, simpson, trapezoid
@@ -31,6 +32,7 @@ __all__ = [
     "Beta",
     "Categorical",
     "Cauchy",
+    "Covariance",
     "Distribution",
     "Draws",
     "Estimate",
@@ -45,8 +47,10 @@ __all__ = [
     "Mixture",
     "MultivariateNormal",
     "Normal",
+    "Ordered",
     "Poisson",
     "Posterior",
+    "Simplex",
     "Status",
     "StudentT",
     "Uniform",

@@ -11,7 +11,8 @@ from jaxint.core.arrays import PyTree, working_dtype
 from jaxint.core.closure import Closure, trace_log_density
 from jaxint.core.hoisting import hoisted
 from jaxint.core.structure import footprint_of
-from jaxint.distributions.space import Space, space_of
+from jaxint.distributions.parameters import space_of
+from jaxint.distributions.space import Space
 
 
 @jax.tree_util.register_dataclass

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxint.approximation.model import Model
-from jaxint.bayes.proposal import Proposal
+from jaxint.bayes.proposal import Student
 from jaxint.core.arrays import dot
 from jaxint.core.batching import in_chunks
 from jaxint.core.block_sum import block_width
@@ -20,14 +20,14 @@ from jaxint.core.compiling import Effort, compiled
 from jaxint.sampling.points import REPLICATES, Plan, Points, over_block
 from jaxint.sampling.stream import block_footprint
 
-_MAX_ROUNDS = 32
+MAX_ROUNDS = 32
 _GOOD = 0.7  # a share of effective draws that further rounds would hardly raise
 _HEAVIEST = 8  # the most that a good round's largest weight is above its mean
 _USABLE = 0.1
 
 
 class _State(NamedTuple):
-    proposal: Proposal
+    proposal: Student
     efficiency: jax.Array  # the share of effective draws in the last round
     rounds: jax.Array
     is_done: jax.Array
@@ -41,17 +41,25 @@ class _Sample(NamedTuple):
 
 
 @compiled(0, effort=Effort.SOME)
-def adapt(components: int, key: jax.Array, model: Model, proposal: Proposal) -> Proposal:
-    """Move each component to the weighted mean and covariance of its points, until that settles."""
-    proposal, size = proposal.resized(components), model.space.layout.size
+def adapt(
+    components: int, key: jax.Array, model: Model, proposal: Student, patience: jax.Array
+) -> tuple[Student, jax.Array]:
+    """Move each component to the weighted mean and covariance of its points, until that settles.
+
+    It gives up if the weights are still collapsed after ``patience`` rounds, and says if it did not.
+    """
+    proposal, size = proposal.resized(components), model.space.size
     footprint = max(model.footprint(), proposal.centres.size)
     draws = min(max(1 << (200 * size - 1).bit_length(), 2048), 8192) * (4 if components > 1 else 1)
-    return in_chunks(partial(_rounds, draws, footprint), footprint * draws)(key, model, proposal)
+    rounds = in_chunks(partial(_rounds, draws, footprint), footprint * draws)
+    return rounds(key, model, proposal, patience)
 
 
-def _rounds(draws: int, footprint: int, key: jax.Array, model: Model, first: Proposal) -> Proposal:
+def _rounds(
+    draws: int, footprint: int, key: jax.Array, model: Model, first: Student, patience: jax.Array
+) -> tuple[Student, jax.Array]:
     length, components = draws // REPLICATES, len(first.shares)
-    plan = Plan(True, draws * _MAX_ROUNDS, REPLICATES)
+    plan = Plan(True, draws * MAX_ROUNDS, REPLICATES)
     points = Points.of(key, plan, first.dimension, purpose=components)
     width = block_width(length, block_footprint(footprint, plan))
 
@@ -87,14 +95,18 @@ def _rounds(draws: int, footprint: int, key: jax.Array, model: Model, first: Pro
         if components > 1:
             proposal = _recruit(proposal, sample, ~is_good)
         has_settled = (efficiency > _USABLE) & (efficiency < 1.1 * state.efficiency)
-        is_done = is_good | (has_settled & (rounds > 2 * components)) | (rounds == _MAX_ROUNDS)
-        return _State(proposal, efficiency, rounds, is_done)
+        is_done = is_good | (has_settled & (rounds > 2 * components)) | (rounds == MAX_ROUNDS)
+        return _State(proposal, efficiency, rounds, is_done | gives_up(efficiency, rounds))
 
-    start = _State(first, jnp.zeros((), first.shares.dtype), jnp.int32(0), jnp.bool_(False))
-    return lax.while_loop(lambda state: ~state.is_done, improve, start).proposal
+    def gives_up(efficiency: jax.Array, rounds: jax.Array) -> jax.Array:
+        return ~(efficiency > _USABLE) & (rounds >= patience) & (patience < MAX_ROUNDS)
+
+    start = _State(first, jnp.zeros((), first.shares.dtype), jnp.int32(0), patience == 0)
+    last = lax.while_loop(lambda state: ~state.is_done, improve, start)
+    return last.proposal, ~gives_up(last.efficiency, last.rounds)
 
 
-def _refit(proposal: Proposal, sample: _Sample, is_collapsed: jax.Array) -> Proposal:
+def _refit(proposal: Student, sample: _Sample, is_collapsed: jax.Array) -> Student:
     y = sample.standardised
     components, size, _ = y.shape
     # Capping the largest weights keeps enough points alive while the weights are collapsed.
@@ -127,7 +139,7 @@ def _refit(proposal: Proposal, sample: _Sample, is_collapsed: jax.Array) -> Prop
     return proposal.changed(shares=shares / shares.sum(), centres=centres, factors=factors)
 
 
-def _recruit(proposal: Proposal, sample: _Sample, is_needed: jax.Array) -> Proposal:
+def _recruit(proposal: Student, sample: _Sample, is_needed: jax.Array) -> Student:
     """Put a spare component, if there is one, where the proposal falls shortest."""
     worst, spare = jnp.argmax(sample.log_weights), jnp.argmin(proposal.shares)
     parent = jnp.argmax(sample.memberships[:, worst])

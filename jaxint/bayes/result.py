@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,9 @@ import numpy as np
 from jax import lax
 
 from jaxint.approximation.laplace import Laplace, fit_model
-from jaxint.approximation.model import Model
-from jaxint.bayes.proposal import Proposal
+from jaxint.bayes.source import Source, Stage, by_stage
 from jaxint.bayes.table import table
 from jaxint.core.arrays import PyTree, count, floats, is_traced
-from jaxint.core.batching import either
 from jaxint.core.bits import as_key
 from jaxint.core.closure import Closure, trace
 from jaxint.core.compiling import compiled
@@ -33,29 +31,11 @@ from jaxint.sampling.problem import Problem
 _QUANTILE_DRAWS = 2**18
 
 
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class Settings:
-    """The options of a call."""
-
-    plan: Plan
-    throw: bool
-
-
-class Source(NamedTuple):
-    """All that it takes to regenerate the weighted draws."""
-
-    key: jax.Array
-    model: Model
-    proposal: Proposal
-    is_mixture: jax.Array
-    settings: Settings
-
-    def problem(self, is_mixture: bool, f: Closure | None) -> Problem:
-        """Return the problem of averaging ``f``."""
-        proposal = self.proposal if is_mixture else self.proposal.resized(1)
-        natural = None if f is None else _OnNaturalScale(self.model.space, f)
-        return Problem(proposal, natural, self.model, "Posterior.expect", self_normalized=True)
+def _problem(stage: Stage, source: Source, f: Closure | None) -> Problem:
+    """Return the problem of averaging ``f``."""
+    natural = None if f is None else _OnNaturalScale(source.model.space, f)
+    proposal, target = source.proposal(stage), source.target(stage)
+    return Problem(proposal, natural, target, "Posterior.expect", self_normalized=True)
 
 
 @jax.tree_util.register_dataclass
@@ -122,7 +102,7 @@ class Posterior:
     def draws(self, key: jax.Array, n: int) -> PyTree:
         """Return ``n`` equally weighted draws on a leading axis, resampled from a fresh pool."""
         key, n = as_key(key), count(n, "n")
-        dimension = self.source.model.space.layout.size + 2
+        dimension = self.source.model.space.size + 2
         pool = plan(max(4 * n, 2**15), "sobol", dimension)
         check_room(pool, dimension)
         wanted = Plan(False, n, 1)
@@ -142,39 +122,41 @@ class Posterior:
 
 
 def _laplace(source: Source, status: jax.Array) -> Laplace:
-    start = lax.stop_gradient(source.model.space.constrain(source.proposal.centres[0])[0])
+    start = lax.stop_gradient(source.model.space.constrain(source.student.centres[0])[0])
     return fit_model(source.model, start, None, throw=False)
 
 
 def _expect(f: Closure, source: Source, status: jax.Array) -> Estimate:
-    result, suspect, findings = either(source.is_mixture, _average, source, status, f)
+    result, suspect, findings = by_stage(_average, source, status, f)
     return settle(result, suspect, _examine, (source, status, f, findings), source.settings.throw)
 
 
 @compiled(0)
-def _average(is_mixture: bool, source: Source, status: jax.Array, f: Closure) -> Any:
+def _average(stage: Stage, source: Source, status: jax.Array, f: Closure) -> Any:
     settings = source.settings
-    outcome = run(source.key, source.problem(is_mixture, f), settings.plan, settings.throw)
+    outcome = run(source.key, _problem(stage, source, f), settings.plan, settings.throw)
     plain = Estimate(*(getattr(outcome.estimate, field.name) for field in fields(Estimate)))
     suspect = outcome.suspect | (status != Status.OK)
     return replace(plain, quantity="posterior mean"), suspect, outcome.findings
 
 
+def _sampled(stage: Stage, source: Source, f: Closure, findings: faults.Findings) -> Verdict:
+    return faults.examine(source.key, _problem(stage, source, f), source.settings.plan, findings)
+
+
 def _examine(source: Source, status: jax.Array, f: Closure, findings: faults.Findings) -> Verdict:
-    verdict = faults.examine(source.key, source.problem(True, f), source.settings.plan, findings)
+    verdict = by_stage(_sampled, source, f, findings)
     return replace(verdict, status=jnp.maximum(verdict.status, status))
 
 
-def _read(stage: Callable[..., PyTree], source: Source, status: jax.Array, *args: Any) -> PyTree:
+def _read(reader: Callable[..., PyTree], source: Source, status: jax.Array, *args: Any) -> PyTree:
     """Compute something from the draws that has no derivative in the model."""
-    return _vouched(
-        either(source.is_mixture, stage, lax.stop_gradient(source), *args), source, status
-    )
+    return _vouched(by_stage(reader, lax.stop_gradient(source), *args), source, status)
 
 
 @jax.jit
 def _vouched(result: PyTree, source: Source, status: jax.Array) -> PyTree:
-    factor = jnp.where(status == Status.OK, 1, jnp.nan).astype(source.proposal.shares.dtype)
+    factor = jnp.where(status == Status.OK, 1, jnp.nan).astype(source.student.shares.dtype)
     result = jax.tree.map(lambda leaf: leaf * factor, result)
     return inspected(result, partial(_no_derivative, source.settings.throw), source.model)
 
@@ -190,18 +172,18 @@ def _no_derivative(throw: bool, *_: Any) -> jax.Array:
 
 
 def _pool(
-    is_mixture: bool, source: Source, key: jax.Array, size: Plan
+    stage: Stage, source: Source, key: jax.Array, size: Plan
 ) -> tuple[jax.Array, jax.Array]:
     """Return flat draws on the natural scale, and weights that sum to one."""
-    z, log_weights = weighted_draws(key, source.problem(is_mixture, None), size)
+    z, log_weights = weighted_draws(key, _problem(stage, source, None), size)
     return jax.vmap(source.model.space.constrain)(z)[0], jax.nn.softmax(log_weights)
 
 
 @compiled(0)
-def _quantiles(is_mixture: bool, source: Source, q: jax.Array) -> PyTree:
+def _quantiles(stage: Stage, source: Source, q: jax.Array) -> PyTree:
     own = source.settings.plan
     size = own if own.draws <= _QUANTILE_DRAWS else plan(_QUANTILE_DRAWS, "sobol", 1)
-    x, weights = _pool(is_mixture, source, source.key, size)
+    x, weights = _pool(stage, source, source.key, size)
     x = jnp.where(weights[:, None] > 0, x, x[jnp.argmax(weights)][None])
 
     def column(values: jax.Array) -> jax.Array:
@@ -214,9 +196,9 @@ def _quantiles(is_mixture: bool, source: Source, q: jax.Array) -> PyTree:
 
 
 @compiled(0)
-def _resample(is_mixture: bool, source: Source, key: jax.Array, pool: Plan, wanted: Plan) -> PyTree:
+def _resample(stage: Stage, source: Source, key: jax.Array, pool: Plan, wanted: Plan) -> PyTree:
     for_pool, for_offset, for_order = jax.random.split(key, 3)
-    x, weights = _pool(is_mixture, source, for_pool, pool)
+    x, weights = _pool(stage, source, for_pool, pool)
     # Systematic resampling repeats a draw only if its weight is over one in n.
     ends = jnp.cumsum(weights)
     marks = (jnp.arange(wanted.draws) + jax.random.uniform(for_offset)) / wanted.draws

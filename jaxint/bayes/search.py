@@ -5,38 +5,55 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxint.approximation.mode import MAX_STEPS, NEWTON_SIZE, Quadratic, find_mode
 from jaxint.approximation.model import Model
-from jaxint.bayes.proposal import MAX_COMPONENTS, Proposal
+from jaxint.bayes.fence import values_and_noise
+from jaxint.bayes.flow import triangular
+from jaxint.bayes.proposal import MAX_COMPONENTS, Student
 from jaxint.core.arrays import dot, total_size
 from jaxint.core.batching import in_chunks
 from jaxint.core.compiling import Effort, compiled
 
 _FURTHER_STEPS = 60
 _NEGLIGIBLE = np.log(1e-6)
+_SOME_ROUNDS, _MAX_ROUNDS = 4, 12
 
 
 class Modes(NamedTuple):
     """What the search found."""
 
-    proposal: Proposal  # a component for each mode that holds mass, the heaviest first
+    proposal: Student  # a component for each mode that holds mass, the heaviest first
+    log_masses: jax.Array  # of those components, by Laplace's approximation; -inf if no true peak
     is_mixed: jax.Array
     is_crowded: jax.Array  # there are more modes than a mixture can hold, or the search can find
     top: Quadratic  # the heaviest mode
+    summit: jax.Array  # the highest point reached
+    is_rising: jax.Array  # that is no peak
+
+
+class _Pool(NamedTuple):
+    """Ends of climbs. Of those at one mode, the first has all the hits."""
+
+    ends: Quadratic
+    hits: jax.Array
+    is_noisy: jax.Array
+    masses: jax.Array  # logs; -inf if the end stands for no mode
 
 
 def _offsets(size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the starts' offsets from ``init`` in opposite pairs, and each pair's rank in 0..1.
+    """Return each round's offsets from its centre in opposite pairs, and each pair's rank in 0..1.
 
     They are fixed, so that the modes found do not depend on the key.
     """
     pairs = 7 if size <= 16 else 3 if size <= NEWTON_SIZE else 2
-    generator = np.random.default_rng(0)
-    noise = generator.uniform(0.3, 1.3, (pairs, size)) * generator.choice([-1, 1], (pairs, size))
+    generator, shape = np.random.default_rng(0), (_MAX_ROUNDS, pairs, size)
+    noise = generator.uniform(0.3, 1.3, shape) * generator.choice([-1, 1], shape)
+    noise[1:] = generator.uniform(-1.3, 1.3, shape)[1:]
     ranks = np.repeat(np.arange(pairs) / max(pairs - 1, 1), 2)
-    offsets = np.stack([noise, -noise], 1).reshape(2 * pairs, size)
-    return np.concatenate([np.zeros((1, size)), offsets]), np.append(0, ranks)[:, None]
+    offsets = np.stack([noise, -noise], 2).reshape(_MAX_ROUNDS, 2 * pairs, size)
+    return np.pad(offsets, ((0, 0), (1, 0), (0, 0))), np.append(0, ranks)[:, None]
 
 
 def _effort(model: Model, start: jax.Array) -> Effort:
@@ -45,62 +62,103 @@ def _effort(model: Model, start: jax.Array) -> Effort:
 
 @compiled(effort=_effort)
 def find_modes(model: Model, start: jax.Array) -> Modes:
-    """Climb from ``start`` and from spread-out places around it."""
-    footprint = model.footprint()
-    offsets, ranks = (array.astype(start.dtype) for array in _offsets(len(start)))
-    limits = np.where(np.arange(len(ranks)), _FURTHER_STEPS, MAX_STEPS).astype(np.int32)
+    """Climb from ``start`` and from spread-out places, in rounds while new modes seem likely."""
+    footprint, size = model.footprint(), model.space.size
+    offsets, ranks = (array.astype(start.dtype) for array in _offsets(size))
+    lanes = len(ranks)
+    limits = np.where(np.arange(lanes), _FURTHER_STEPS, MAX_STEPS).astype(np.int32)
 
     @jax.jit
     def climb(model: Model, start: jax.Array, limit: jax.Array) -> Quadratic:
         return find_mode(model, start, footprint, max_steps=limit)[0]
 
     def search(model: Model, start: jax.Array) -> Modes:
-        z = model.space.unconstrain(start)[0][None]
-        # A bounded parameter is on a log scale, where a few units are a long way.
-        is_free = (jnp.isinf(model.space.low) & jnp.isinf(model.space.high))[None]
-        reach = jnp.where(is_free, 0.7 * 400**ranks * (1 + jnp.abs(z)), 1 + 3 * ranks)
-        each = in_chunks(climb, footprint * len(start))
-        return _distinct(model, jax.vmap(each, (None, 0, 0))(model, z + reach * offsets, limits))
+        z, bounds = model.space.unconstrain(start)[0], model.space.bounds
+        is_free = (jnp.isinf(bounds.low) & jnp.isinf(bounds.high))[None]
 
-    return in_chunks(search, footprint * offsets.size)(model, start)
+        def widen(state: tuple[_Pool, jax.Array, jax.Array]) -> tuple[_Pool, jax.Array, jax.Array]:
+            pool, done, finished = state
+            # Every other round starts around the best mode, whose rivals are often close by.
+            centre = jnp.where(done % 2, pool.ends.point[jnp.argmax(pool.masses)], z)[None]
+            # A bounded parameter is on a log scale, where a few units are a long way.
+            spread = jnp.where(done > 0, 0.3 * 30**ranks, 0.7 * 400**ranks)
+            reach = jnp.where(is_free, spread * (1 + jnp.abs(centre)), 1 + 3 * ranks)
+            starts = centre + reach * jnp.asarray(offsets)[done]
+            # The first lane goes on with the highest climb.
+            highest = pool.ends.point[jnp.argmax(jnp.where(pool.is_noisy, -jnp.inf, pool.ends.value))]
+            starts = starts.at[0].set(jnp.where(done > 0, highest, z))
+            each = in_chunks(climb, footprint * size)
+            ends = jax.vmap(each, (None, 0, 0))(model, starts, limits)
+            is_noisy = values_and_noise(model, ends.point)[1]
+            is_peak = jax.vmap(lambda end: end.is_peak)(ends) & ~is_noisy
+            hits = (is_peak & ((np.arange(lanes) > 0) | (done == 0))).astype(np.int32)
+            new = _Pool(ends, hits, is_noisy, pool.masses)
+            pool = _distinct(jax.tree.map(lambda *x: jnp.concatenate(x), pool, new))
+            return pool, done + 1, finished + hits.sum(dtype=np.int32)
+
+        def goes_on(state: tuple[_Pool, jax.Array, jax.Array]) -> jax.Array:
+            pool, done, finished = state
+            is_rugged = (jnp.sum(pool.hits > 0) > 1) | (2 * finished < lanes * done)
+            # A mode that was reached once hints at others that were not reached at all.
+            rounds = jnp.where(jnp.any(pool.hits == 1), _MAX_ROUNDS, _SOME_ROUNDS * is_rugged)
+            return (done == 0) | ((finished > 0) & (done < rounds))
+
+        ones, lowest = jnp.ones((lanes, size), z.dtype), jnp.full(lanes, -jnp.inf, z.dtype)
+        nowhere = Quadratic(ones, lowest, jax.vmap(jnp.diag)(ones), ones, ones, ones)
+        empty = _Pool(nowhere, jnp.zeros(lanes, np.int32), jnp.zeros(lanes, bool), lowest)
+        return _modes(model, lax.while_loop(goes_on, widen, (empty, jnp.int32(0), jnp.int32(0)))[0])
+
+    return in_chunks(search, footprint * lanes * size)(model, start)
 
 
-def _distinct(model: Model, ends: Quadratic) -> Modes:
-    """Keep one end of a climb for each mode that holds mass."""
-    masses, is_peak, factors = jax.vmap(lambda q: (q.log_mass, q.is_peak, q.factor))(ends)
-    inverses = jax.vmap(lambda q: q.inverse_factor)(ends)
+def _distinct(pool: _Pool) -> _Pool:
+    """Keep half of the ends: one for each mode, the heaviest first, and the highest of all."""
+    ends, count = pool.ends, len(pool.hits)
+    masses, is_peak, inverses = jax.vmap(lambda q: (q.log_mass, q.is_peak, q.inverse_factor))(ends)
+    is_peak &= ~pool.is_noisy
     # An unfinished climb counts only if it is above every finished one: it may be at a kink.
-    highest = jnp.max(jnp.where(is_peak, ends.value, -jnp.inf))
-    is_top = jnp.arange(len(masses)) == jnp.argmax(ends.value)
-    counts = is_peak | (is_top & ((ends.value > highest + 1) | ~is_peak.any()))
-    masses = jnp.where(counts, jnp.nan_to_num(masses), -jnp.inf)
+    values = jnp.where(pool.is_noisy & is_peak.any(), -jnp.inf, ends.value)
+    highest = jnp.max(jnp.where(is_peak, values, -jnp.inf))
+    is_top = jnp.arange(count) == jnp.argmax(values)
+    counts = is_peak | (is_top & ((values > highest + 1) | ~is_peak.any()))
 
     gaps = ends.point[None, :, :] - ends.point[:, None, :]
     is_same = jnp.sum(dot(gaps, inverses.mT) ** 2, -1) < 1
     is_same = (is_same | is_same.T) & counts[None, :]
-    is_first = ~jnp.any(jnp.tril(is_same, -1), 1)
-    masses = jnp.where(is_first, masses - masses.max(), -jnp.inf)
-    masses -= masses.max()
+    is_first = counts & ~jnp.any(jnp.tril(is_same, -1), 1)
+    masses = jnp.where(is_first, jnp.nan_to_num(masses), -jnp.inf)
+    hits = jnp.where(is_first, jnp.sum(is_same * pool.hits[None], 1, dtype=np.int32), 0)
+    is_summit = jnp.arange(count) == jnp.argmax(ends.value)
+    kept = jnp.argsort(-jnp.where(is_summit, jnp.inf, masses))[: count // 2]
+    return jax.tree.map(lambda array: array[kept], _Pool(ends, hits, pool.is_noisy, masses))
 
+
+def _modes(model: Model, pool: _Pool) -> Modes:
+    """Make a component of each mode that holds mass. The pool's first end is the highest."""
+    ends, masses = pool.ends, pool.masses - pool.masses.max()
+    is_peak, factors = jax.vmap(lambda q: (q.is_peak, q.factor))(ends)
     order = jnp.argsort(-masses)
     kept, spare = order[:MAX_COMPONENTS], order[MAX_COMPONENTS:]
-    is_held = masses[kept] > _NEGLIGIBLE
+    is_held = (masses[kept] > _NEGLIGIBLE).at[0].set(True)
     kept = jnp.where(is_held, kept, kept[0])
     # Three or more equal modes point to a symmetry. If one was reached once, others were not.
     is_tied = masses > -0.01
-    is_symmetric = (is_tied.sum() > 2) & jnp.any(is_tied & (is_same.sum(1) == 1))
-    upper = jnp.linalg.qr(factors[kept].mT, mode="r")
-    lower = (upper * jnp.sign(jnp.diagonal(upper, axis1=1, axis2=2))[..., None]).mT
-    shares = is_held.astype(masses.dtype) / is_held.sum()
+    is_symmetric = (is_tied.sum() > 2) & jnp.any(is_tied & (pool.hits == 1))
+    proposal = Student(
+        space=model.space,
+        caution=jnp.zeros(()),
+        shares=is_held.astype(masses.dtype) / is_held.sum(),
+        centres=ends.point[kept],
+        factors=triangular(factors[kept]),
+    )
+    log_masses = jnp.where(is_held & is_peak[kept], pool.masses[kept], -jnp.inf)
     return Modes(
-        Proposal(
-            space=model.space,
-            caution=jnp.zeros(()),
-            shares=shares,
-            centres=ends.point[kept],
-            factors=lower,
-        ).resized(MAX_COMPONENTS),
+        proposal.resized(MAX_COMPONENTS),
+        jnp.pad(log_masses, (0, MAX_COMPONENTS - len(kept)), constant_values=-jnp.inf),
         is_mixed=is_held[1],
         is_crowded=is_symmetric | jnp.any(masses[spare] > np.log(1e-4)),
         top=jax.tree.map(lambda array: array[kept[0]], ends),
+        summit=ends.point[0],
+        is_rising=(~is_peak[0] | pool.is_noisy[0]) & (pool.masses[0] > -jnp.inf)
+        | (ends.value[0] > jnp.max(jnp.where(pool.hits > 0, ends.value, -jnp.inf)) + 1),
     )

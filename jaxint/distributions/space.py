@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxint.core.arrays import PyTree, floats, is_number_list, is_traced, working_dtype
+from jaxint.core.arrays import PyTree, floats, is_traced, working_dtype
 from jaxint.core.estimate import leaf_name
 from jaxint.distributions.base import Distribution, Requirement
 from jaxint.distributions.location_scale import between
+from jaxint.distributions.structured import Structured
 from jaxint.distributions.supports import Interval, spacing
 
 
@@ -63,23 +64,18 @@ class Layout:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Space:
+class Bounds:
     """Maps the real line onto each element's bounds: by exp for one end, by expit for two."""
 
-    layout: Layout
     low: jax.Array
     high: jax.Array
     has_half_lines: bool = field(metadata={"static": True})
     has_intervals: bool = field(metadata={"static": True})
 
     @property
-    def size(self) -> int:
-        """The length of the unconstrained vector."""
-        return self.layout.size
-
-    def names(self) -> list[str]:
-        """Name the parameter that each unconstrained coordinate moves most."""
-        return self.layout.names()
+    def has_ends(self) -> bool:
+        """Whether any end may be finite."""
+        return self.has_half_lines or self.has_intervals
 
     def _ends(self) -> tuple[jax.Array, ...]:
         """Return the half lines, their end and direction; then the intervals and their ends."""
@@ -90,7 +86,7 @@ class Space:
         return half, end, jnp.where(has_low, 1, -1), both, low, high
 
     def constrain(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Return the flat vector on the natural scale, and the log of the map's Jacobian."""
+        """Return the bounded vector, and the log of the map's Jacobian."""
         half, end, direction, both, low, high = self._ends()
         x, logs = z, jnp.zeros_like(z)
         if self.has_half_lines:
@@ -103,10 +99,6 @@ class Space:
             x, logs = jnp.where(both, inside, x), jnp.where(both, slope, logs)
         return x, jnp.sum(logs)
 
-    def natural(self, z: jax.Array) -> PyTree:
-        """Return the parameters as the user's function takes them."""
-        return self.layout.unflatten(self.constrain(z)[0])
-
     def unconstrain(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Invert ``constrain``. Also says which elements are inside; the others map to zero."""
         half, end, direction, both, _, high = self._ends()
@@ -116,65 +108,76 @@ class Space:
         return jnp.where(half | both, jnp.log(near) - jnp.log(far), x), inside
 
 
-def _is_bound(node: Any) -> bool:
-    if isinstance(node, tuple | list) and len(node) == 2:
-        return all(np.isscalar(end) or hasattr(end, "shape") or is_number_list(end) for end in node)
-    return isinstance(node, Interval)
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Space:
+    """Maps an unconstrained vector into its bounds, and builds from it any structured leaves.
+
+    The natural vector follows ``layout``. It is the longer one if a leaf is a simplex or a matrix.
+    """
+
+    layout: Layout
+    bounds: Bounds
+    kinds: tuple[Structured | None, ...] = field(metadata={"static": True})
+
+    @property
+    def size(self) -> int:
+        """The length of the unconstrained vector."""
+        return self.bounds.low.shape[-1]
+
+    def names(self) -> list[str]:
+        """Name the parameter that each unconstrained coordinate moves most."""
+        names, shapes = self.layout.names(), self.layout.shapes
+        starts = np.cumsum([0, *map(math.prod, shapes)])
+        rows = zip(starts, self.kinds, shapes, strict=False)
+        return [names[start + i] for start, kind, shape in rows for i in parts_of(kind, shape)[0]]
+
+    def constrain(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Return the flat vector on the natural scale, and the log of the map's Jacobian."""
+        numbers, log_jacobian = self.bounds.constrain(z)
+        if not any(self.kinds):
+            return numbers, log_jacobian
+        leaves, start = [], 0
+        for kind, shape in zip(self.kinds, self.layout.shapes, strict=True):
+            leaf = numbers[start : (start := start + len(parts_of(kind, shape)[0]))]
+            if kind:
+                copies = leaf.reshape(math.prod(shape[: -kind.rank]), -1)
+                leaf, logs = jax.vmap(kind.build, (0, None))(copies, shape[-1])
+                log_jacobian += jnp.sum(logs)
+            leaves.append(leaf.ravel())
+        return jnp.concatenate(leaves), log_jacobian
+
+    def natural(self, z: jax.Array) -> PyTree:
+        """Return the parameters as the user's function takes them."""
+        return self.layout.unflatten(self.constrain(z)[0])
+
+    def numbers(self, x: Any) -> Any:
+        """Return what the bounds apply to, given the flat vector on the natural scale."""
+        if not any(self.kinds):
+            return x
+        leaves = self.layout.structure.flatten_up_to(self.layout.unflatten(x))
+        return jnp.concatenate([
+            (jax.vmap(kind.numbers)(x.reshape(-1, *x.shape[-kind.rank :])) if kind else x).ravel()
+            for kind, x in zip(self.kinds, leaves, strict=True)
+        ])  # fmt: skip
+
+    def unconstrain(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Invert ``constrain``. Also says which coordinates are inside; the others map to zero."""
+        z, inside = self.bounds.unconstrain(self.numbers(x))
+        if not any(self.kinds):
+            return z, inside
+        # Some equalities, such as a simplex's sum, show only on the way back.
+        z, slack = jnp.nan_to_num(z), np.finfo(z.dtype).eps ** 0.5
+        return z, inside & jnp.all(jnp.abs(self.constrain(z)[0] - x) <= slack * jnp.abs(x).max())
 
 
-def space_of(init: PyTree, support: Any) -> tuple[Space, Any]:
-    """Read a user's start and bounds. Returns the start as a flat vector on the natural scale."""
-    named, structure = jax.tree.flatten_with_path(init, is_leaf=is_number_list)
-    leaves = [floats(leaf, f"init {leaf_name(path)}".strip()) for path, leaf in named]
-    layout = Layout(structure, tuple(leaf.shape for leaf in leaves))
-    if not layout.size:
-        raise ValueError("jaxint: init has no parameters. Pass a starting value for each.")
-    names = [leaf_name(path) for path, _ in named]
-    bounds = [(-math.inf, math.inf)] * len(leaves)
-    for path, bound in jax.tree.leaves_with_path(support, is_leaf=_is_bound):
-        if not _is_bound(bound):
-            raise TypeError(
-                "jaxint: support must be a pair (low, high), an Interval, or a dict of them, as in "
-                f"{{'tau': (0, jnp.inf)}}, but it is {support!r}."
-            )
-        prefix = leaf_name(path)
-        matches = [
-            i for i, name in enumerate(names) if f"{name}.".startswith(f"{prefix}.") or not path
-        ]
-        if not matches:
-            raise ValueError(
-                f"jaxint: support names {prefix!r}, but the leaves of init are {names}. Bounds "
-                "that differ within one array go in one pair, (lows, highs)."
-            )
-        for i in matches:
-            bounds[i] = (bound.low, bound.high) if isinstance(bound, Interval) else bound
-    try:
-        low, high = (
-            layout.flatten(jax.tree.unflatten(structure, ends))
-            for ends in zip(*bounds, strict=True)
-        )
-    except ValueError as error:
-        raise ValueError(
-            f"jaxint: each bound must broadcast to its leaf of init: {error}"
-        ) from None
-    start = layout.flatten(jax.tree.unflatten(structure, leaves))
-    if is_traced((low, high)):
-        return Space(layout, low, high, True, True), start
-
-    _check(layout, low < high, low, high, "has bounds ({1}, {2}), but low must be below high")
-    if not is_traced(start):
-        within = (low <= start) & (start <= high) & np.isfinite(start)
-        _check(layout, within, low, high, "starts outside ({1}, {2}). Change init or support")
-    ends = np.isfinite(low).astype(int) + np.isfinite(high)
-    return Space(layout, low, high, bool((ends == 1).any()), bool((ends == 2).any())), start
-
-
-def _check(
-    layout: Layout, holds: np.ndarray, low: np.ndarray, high: np.ndarray, fault: str
-) -> None:
-    if not holds.all():
-        i = int(np.argmin(holds))
-        raise ValueError(f"jaxint: {{0}} {fault}.".format(layout.names()[i], low[i], high[i]))
+def parts_of(kind: Structured | None, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """For each number behind a leaf: the element it is named for, and if it is positive."""
+    if kind is None:
+        return np.arange(math.prod(shape)), np.zeros(math.prod(shape), bool)
+    elements, is_positive = kind.parts(shape[-1])
+    starts = np.arange(0, math.prod(shape), math.prod(shape[-kind.rank :]))
+    return (starts[:, None] + elements[None]).ravel(), np.tile(is_positive, len(starts))
 
 
 class Constrained(Distribution):
@@ -199,10 +202,12 @@ class Constrained(Distribution):
 
     @property
     def support(self) -> PyTree:
-        space = self.space
-        if not (space.has_half_lines or space.has_intervals):
-            return jax.tree.map(lambda _: Interval(-math.inf, math.inf), space.layout.example())
-        return jax.tree.map(Interval, *map(space.layout.unflatten, (space.low, space.high)))
+        layout, bounds = self.space.layout, self.space.bounds
+        if any(self.space.kinds):
+            return jax.tree.map(lambda _: None, layout.example())
+        if not bounds.has_ends:
+            return jax.tree.map(lambda _: Interval(-math.inf, math.inf), layout.example())
+        return jax.tree.map(Interval, *map(layout.unflatten, (bounds.low, bounds.high)))
 
     def transform(self, tails: jax.Array, key: jax.Array | None) -> PyTree:
         return self.space.natural(self.base.transform(tails, key))

@@ -50,7 +50,12 @@ def block_footprint(problem_footprint: int, plan: Plan) -> int:
     return footprint // 4 if plan.draws >= _LONG_RUN else footprint
 
 
-@compiled(effort=lambda key, problem, plan: Effort.FULL if plan.draws > _SHORT_RUN else Effort.SOME)
+def effort_to_stream(key: jax.Array, problem: Problem, plan: Plan, *_: Any) -> Effort:
+    """Optimise fully only if the run is long."""
+    return Effort.FULL if plan.draws > _SHORT_RUN else Effort.SOME
+
+
+@compiled(effort=effort_to_stream)
 def stream(key: jax.Array, problem: Problem, plan: Plan) -> Totals:
     """Evaluate the problem at all the points. The totals carry no derivatives."""
     problem = lax.stop_gradient(problem).prepared(plan.draws)

@@ -13,7 +13,7 @@ from jaxint.core.batching import map_points
 from jaxint.core.structure import Trait, traits
 from jaxint.distributions.joint import draw_shape
 from jaxint.distributions.log_concave import HALF_LOG_2PI
-from jaxint.distributions.space import Layout, Space
+from jaxint.distributions.space import Bounds, Layout
 from jaxint.distributions.supports import Integers, is_set
 from jaxint.sampling.points import spare_points
 from jaxint.sampling.problem import Problem
@@ -90,11 +90,11 @@ class _Stretched(Chart):
             return jnp.asarray(layout.flatten(jax.tree.unflatten(structure, each)))
 
         has_ends = any(own is not None for own in sets)
-        self.space = Space(layout, ends("low", -1), ends("high", 1), has_ends, has_ends)
-        self.size = layout.size
+        self.bounds = Bounds(ends("low", -1), ends("high", 1), has_ends, has_ends)
+        self.layout, self.size = layout, layout.size
 
         def pilot(tails: jax.Array, key: jax.Array) -> jax.Array:
-            return self.space.unconstrain(layout.flatten(problem.dist.transform(tails, key)))[0]
+            return self.bounds.unconstrain(layout.flatten(problem.dist.transform(tails, key)))[0]
 
         pilots = map_points(pilot, self.footprint, *fresh_points(_PILOTS, problem.dist.dimension))
         pilots = jnp.sort(pilots, 0)
@@ -102,10 +102,10 @@ class _Stretched(Chart):
         self.scale = jnp.where(high > low, (high - low) / 2, 1)
 
     def place(self, z: jax.Array) -> tuple[PyTree, jax.Array, jax.Array]:
-        flat, log_jacobian = self.space.constrain(self.centre + 2 * self.scale * jnp.sinh(z / 2))
+        flat, log_jacobian = self.bounds.constrain(self.centre + 2 * self.scale * jnp.sinh(z / 2))
         x = jax.tree.map(
             lambda leaf, like: (leaf if is_float(like) else jnp.round(leaf)).astype(like.dtype),
-            self.space.layout.unflatten(flat),
+            self.layout.unflatten(flat),
             draw_shape(self.problem.dist),
         )
         log_proposal = self.problem.dist.log_prob(x)

@@ -1,0 +1,75 @@
+"""Least squares for every coordinate at once. Arrays end in the axis of the points."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxint.core.arrays import dot
+
+_DOUBT = 4.0  # a coefficient is halved if its square is this many times its variance
+_RIDGE = 1e-4
+
+
+def _swept(gram: jax.Array, right: jax.Array, is_full: bool) -> jax.Array:
+    """Run Gaussian elimination below each pivot and, if ``is_full``, above it too.
+
+    LAPACK is not used, as two batched calls at once can deadlock a small thread pool.
+    """
+    size = gram.shape[-1]
+    rows = np.arange(size).reshape(*[1] * (gram.ndim - 2), size, 1)
+
+    def sweep(i: jax.Array, system: jax.Array) -> jax.Array:
+        row = lax.dynamic_index_in_dim(system, i, -2)
+        row /= lax.dynamic_index_in_dim(row, i, -1)
+        cleared = system - lax.dynamic_index_in_dim(system, i, -1) * row
+        if is_full:
+            return jnp.where(rows == i, row, cleared)
+        return jnp.where(rows > i, cleared, system)
+
+    return lax.fori_loop(0, size, sweep, jnp.concatenate([gram, right], -1))
+
+
+def solve(gram: jax.Array, right: jax.Array, is_used: jax.Array) -> jax.Array:
+    """Solve each coordinate's normal equations. Features that it does not use get zero."""
+    unit = np.eye(gram.shape[-1], dtype=gram.dtype)[None]
+    gram = jnp.where(is_used[:, None] & is_used[:, :, None], gram * (1 + 1e-5 * unit), unit)
+    return _swept(gram, (right * is_used)[..., None], True)[..., -1]
+
+
+def believed(coefficients: jax.Array, variances: jax.Array) -> jax.Array:
+    """Shrink the coefficients that noise could explain."""
+    squares = coefficients * coefficients
+    return coefficients * squares / (squares + _DOUBT * variances + np.finfo(squares.dtype).tiny)
+
+
+class Basis(NamedTuple):
+    """Features made orthonormal in their order, so that any leading few can be fitted alone."""
+
+    mixing: jax.Array
+    values: jax.Array
+    weighted: jax.Array
+    is_used: np.ndarray
+
+    @classmethod
+    def of(cls, features: jax.Array, weights: jax.Array, is_used: np.ndarray) -> "Basis":
+        """The first feature is the constant, which alone has no penalty."""
+        gram, size = dot(features * weights[None], features.T), len(features)
+        unit = np.eye(size, dtype=gram.dtype)
+        gram = gram * (1 + 30 * np.finfo(gram.dtype).eps * unit) + _RIDGE * unit * (1 - unit[:1])
+        system = _swept(gram, unit, False)
+        mixing = system[:, size:] * lax.rsqrt(jnp.diagonal(system))[:, None]
+        values = dot(mixing, features)
+        return cls(mixing, values, values * weights[None], is_used)
+
+    def coefficients(self, target: jax.Array) -> jax.Array:
+        """Return the coefficients of the original features that fit each row of ``target``."""
+        return dot(dot(target, self.weighted.T) * self.is_used, self.mixing)
+
+    def signal(self, target: jax.Array) -> jax.Array:
+        """Return the part of each row that the features explain beyond doubt."""
+        found = dot(target, self.weighted.T) * self.is_used
+        noise = dot(jnp.square(target - dot(found, self.values)), jnp.square(self.weighted).T)
+        return dot(believed(found, noise), self.values)

@@ -1,0 +1,136 @@
+"""From one proposal's weighted draws to the evidence, the moments and a judgement of them."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxint.bayes.bent import Bent
+from jaxint.bayes.fence import Fenced
+from jaxint.bayes.proposal import Proposal
+from jaxint.bayes.search import Modes
+from jaxint.core.arrays import PyTree
+from jaxint.core.compiling import compiled
+from jaxint.core.estimate import Estimate
+from jaxint.core.status import Status, flag, gravest
+from jaxint.distributions.space import Space
+from jaxint.sampling import faults
+from jaxint.sampling.assess import FEW_WITNESSES
+from jaxint.sampling.driver import conclude, effort_to_conclude
+from jaxint.sampling.points import Plan
+from jaxint.sampling.problem import Problem
+from jaxint.sampling.stream import Totals
+
+_FEWEST_EFFECTIVE = 100
+_MOST_LOST = 1e-3
+_MOST_UNSEEN = 0.02
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Powers:
+    """The parameters on their natural scale, above their squared distances from a central point."""
+
+    space: Space
+    centres: jax.Array
+
+    @property
+    def output(self) -> jax.core.ShapedArray:
+        return jax.core.ShapedArray((2, self.space.layout.size), self.centres.dtype)
+
+    def origin(self) -> jax.Array:
+        return lax.stop_gradient(self.space.constrain(self.centres[0])[0])
+
+    def __call__(self, z: jax.Array) -> jax.Array:
+        x = self.space.constrain(z)[0]
+        x = jnp.clip(x, -jnp.finfo(x.dtype).max ** 0.75, jnp.finfo(x.dtype).max ** 0.75)
+        square = jnp.minimum(jnp.square(x - self.origin()), jnp.finfo(x.dtype).max ** 0.75)
+        return jnp.where(jnp.arange(2)[:, None] == 0, x[None], square[None])
+
+
+class Summary(NamedTuple):
+    """The numbers that a ``Posterior`` holds."""
+
+    log_evidence: Estimate
+    mean: Estimate
+    sd: PyTree
+    ess: jax.Array
+    pareto_k: jax.Array
+
+
+class Attempt(NamedTuple):
+    """What came of one proposal."""
+
+    summary: Summary
+    is_poor: jax.Array  # it cannot be trusted
+    wants_more: jax.Array  # a richer proposal is worth trying
+    suspect: jax.Array
+    findings: faults.Findings
+
+
+def moments_problem(target: Any, proposal: Proposal) -> Problem:
+    """Return the problem of the evidence and the first two moments."""
+    powers = _Powers(target.space, proposal.centres)
+    return Problem(proposal, powers, target, "posterior", self_normalized=True)
+
+
+@compiled(5, effort=effort_to_conclude)
+def summarise(
+    key: jax.Array, problem: Problem, plan: Plan, totals: Totals, modes: Modes, throw: bool
+) -> Attempt:
+    """Read a stream's totals. The values are differentiable in the problem."""
+    outcome = conclude(key, problem, plan, totals, throw)
+    proposal, target = lax.stop_gradient((problem.dist, problem.target))
+    weighted, unflatten = outcome.estimate, proposal.space.layout.unflatten
+
+    evidence = replace(weighted.log_normalizer, quantity="log evidence")
+    if proposal.has_ends:
+        lost = proposal.mass_past_ends()
+        status = jnp.maximum(evidence.status, flag(lost > _MOST_LOST, Status.UNRESOLVED))
+        evidence = replace(evidence, error=evidence.error + lost, status=status)
+    first, second = weighted.value
+    variance = jnp.maximum(second - jnp.square(first - problem.f.origin()), 0)
+    # A variance that is known this well exists, and then so does the mean.
+    has_variance = outcome.errors[1] < 0.1 * second
+    is_vouched = has_variance & (outcome.statuses[0] == Status.HEAVY_TAIL)
+    error = jnp.where(is_vouched, FEW_WITNESSES * outcome.errors[0], weighted.error[0])
+
+    log_mass, is_far = lax.stop_gradient(evidence.value), ~proposal.is_near(modes.summit)
+    if isinstance(proposal, Bent):
+        unseen = proposal.unseen(key, target, log_mass)
+        evidence = replace(evidence, error=jnp.hypot(evidence.error, unseen))
+        error = jnp.hypot(error, unseen * jnp.sqrt(lax.stop_gradient(variance)))
+        is_missing = (unseen > _MOST_UNSEEN) | _lacks_a_mode(proposal, target, modes, log_mass)
+        is_uneven = (weighted.ess < 0.3 * plan.draws) & (proposal.space.size <= 4)
+    else:
+        # A density that still rises far from every draw is a funnel: healthy weights miss its neck.
+        is_missing = is_far & modes.is_rising & (target(modes.summit) > -jnp.inf if isinstance(target, Fenced) else True)
+        # Uneven weights often hide a curved ridge.
+        is_uneven = weighted.ess < max(0.85 * 0.9**proposal.space.size, 0.2) * plan.draws
+        is_uneven |= jnp.any(error == jnp.inf) | modes.is_mixed
+        if len(proposal.shares) > 1:
+            is_uneven = weighted.ess < 0.1 * plan.draws
+        else:
+            is_missing |= modes.is_mixed
+
+    mean = replace(
+        evidence,
+        value=unflatten(first),
+        error=unflatten(error),
+        status=gravest(jnp.where(is_vouched, 0, outcome.statuses[0])),
+        replicates=unflatten(weighted.replicates[0]),
+        quantity="posterior mean",
+    )
+    sd = jnp.where(has_variance & (error < jnp.inf), jnp.sqrt(variance), jnp.inf)
+    summary = Summary(evidence, mean, unflatten(sd), weighted.ess, weighted.pareto_k)
+    is_poor = ~evidence.ok | ~(weighted.ess >= _FEWEST_EFFECTIVE) | modes.is_crowded | is_missing
+    return Attempt(summary, is_poor, is_poor | is_uneven, outcome.suspect | is_poor, outcome.findings)
+
+
+def _lacks_a_mode(proposal: Bent, target: Any, modes: Modes, log_evidence: jax.Array) -> jax.Array:
+    """Say whether a mode that holds mass has so large a weight that few draws can be near it."""
+    log_weights = jax.vmap(lambda z: target(z) - proposal.log_prob(z))(modes.proposal.centres)
+    is_heavy = modes.log_masses > log_evidence + jnp.log(1e-4)
+    return modes.is_mixed & jnp.any(is_heavy & ~(log_weights < log_evidence + jnp.log(100)))
