@@ -16,8 +16,9 @@ from jaxint.distributions.gaussian import normal_quantile
 from jaxint.distributions.space import Space
 from jaxint.sampling.points import spare_points
 
-_LEVELS = np.arange(1.0, 4.3, 0.4)  # normal scores of a head, at which the later tiers are tried
-_COMPANY = 12
+_STEP = 0.15
+_LEVELS = np.arange(1.0, 3.7, _STEP)  # normal scores of a head, at which the later tiers are tried
+_COMPANY = 8
 _BROKEN = 6.0  # nats by which a level's best weight must pass its middle one
 
 
@@ -93,7 +94,7 @@ class Bent(Proposal):
         logs = jnp.sort(map_points(log_weight, density.footprint(), others).reshape(shape), -1)
         middle = logs[..., _COMPANY // 2]
         is_lost = jnp.cumsum(logs[..., -1] - middle > _BROKEN, -1) > 0
-        slabs = jnp.exp(middle - _LEVELS[None, None] ** 2 / 2) * 0.4 / math.sqrt(2 * math.pi)
+        slabs = jnp.exp(middle - _LEVELS[None, None] ** 2 / 2) * _STEP / math.sqrt(2 * math.pi)
         is_last = is_lost[..., 1:] & ~is_lost[..., :-1]
-        if os.environ.get("DBG"): jax.debug.print("{}\n{}", middle[:2].round(1), (logs[..., -1] - middle)[:2].round(1))
+        if os.environ.get("DBG"): jax.debug.print("{}\n{}", jnp.maximum(middle[:1],-99), jnp.minimum(logs[..., -1] - middle,99)[:1])
         return jnp.sum(jnp.where(is_last, slabs[..., :-1], 0)).astype(dtype)

@@ -47,7 +47,11 @@ class Features(NamedTuple):
         done = len(self.linear) - 1
         earlier, own = self.linear[1 : 1 + LEADERS], is_curved[done : done + len(t)]
         hinge, bump = jnp.sqrt(1 + t * t), lax.rsqrt(1 + earlier * earlier)
-        smooth = [own * f for f in (t, hinge, t / hinge, 2 / hinge)][: 4 if done < LEADERS else 2]
+        smooth = [t, hinge]
+        if done < LEADERS:
+            wide = jnp.sqrt(1 + t * t / 16)
+            smooth += [t / hinge, 2 / hinge, 4 * wide, t / wide, 4 / wide]
+        smooth = [own * f for f in smooth]
         bump *= is_curved[: len(earlier)]
         gated = [(gate[:, None] * t[None]).ravel() for gate in (bump, earlier * bump)]
         new = [t], smooth, [t, *smooth[1:], own * t * t, *gated]
@@ -101,6 +105,7 @@ class Flow:
     spread: jax.Array
     coefficients: Features
     log_powers: jax.Array
+    inner: jax.Array
     factor: jax.Array
 
     @classmethod
@@ -116,7 +121,7 @@ class Flow:
         masks = usable(size)
         scale = jnp.zeros(masks.scale.shape).at[:, 0].set(jnp.log(sd))
         coefficients = Features(linear * masks.linear, scale, jnp.zeros(masks.bend.shape))
-        return cls(order, is_curved[:heads], mean[:heads], spread, coefficients, jnp.zeros((2, size)), own / sd[None])
+        return cls(order, is_curved[:heads], mean[:heads], spread, coefficients, jnp.zeros((2, size)), jnp.eye(size), own / sd[None])
 
     def __call__(self, e: jax.Array) -> Image:
         size = len(e)
@@ -124,8 +129,8 @@ class Flow:
         features, parts = Features.of_none(), []
         for start, stop in tiers(size):
             linear, log_scale, bend = self._terms(start, stop, features)
-            own = jnp.exp(log_scale) * (bend + y[start:stop])
-            x = linear + (dot(self.factor[start:stop, start:stop], own) if len(own) > 1 else own)
+            own = jnp.exp(log_scale) * (bend + _mixed(self.inner, start, y[start:stop]))
+            x = linear + _mixed(self.factor, start, own)
             parts.append((x, log_scale, bend))
             if stop < size:
                 features = features.extended((x - self.centre[start:stop]) / self.spread[start:stop], self.is_curved)
@@ -142,6 +147,7 @@ class Flow:
             parts.append(self._terms(start, stop, features))
         linear, log_scale, bend = map(jnp.concatenate, zip(*parts, strict=True))
         y = solve_triangular(self.factor, x - linear, lower=True) * jnp.exp(-log_scale) - bend
+        y = solve_triangular(self.inner, y, lower=True)
 
         def halve(i: jax.Array, angle: jax.Array) -> jax.Array:
             is_low = warp(jnp.sinh(angle), self.log_powers)[0] < y
@@ -152,6 +158,11 @@ class Flow:
     def _terms(self, start: int, stop: int, features: Features) -> list[jax.Array]:
         pairs = zip(self.coefficients, features, strict=True)
         return [dot(weights[start:stop, : len(values)], values) for weights, values in pairs]
+
+
+def _mixed(matrix: jax.Array, start: int, tier: jax.Array) -> jax.Array:
+    stop = start + len(tier)
+    return dot(matrix[start:stop, start:stop], tier) if len(tier) > 1 else tier
 
 
 def same_tier(size: int) -> np.ndarray:

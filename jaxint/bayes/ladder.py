@@ -25,6 +25,9 @@ from jaxint.sampling.problem import Problem
 from jaxint.sampling.stream import Totals, effort_to_stream, no_totals, stream
 
 
+_MIXTURE_SIZE = 12  # with more parameters, a mixture at one mode does not succeed where a flow fails
+
+
 class Rung(NamedTuple):
     """The best attempt so far, and what it came from."""
 
@@ -109,7 +112,8 @@ def _turn(start: jax.Array, modes: Modes, turn: Any, rung: Rung) -> Rung:
     source = rung.source
     has_flow = Stage.FLOW in source.settings.stages
     is_due = jnp.logical_or(modes.is_mixed, source.model.space.size == 1 or not has_flow)
-    rung = _try(is_due == (turn == 0), partial(_mixture, start, modes), rung)
+    is_due = jnp.where(turn == 0, is_due, ~is_due & (source.model.space.size <= _MIXTURE_SIZE))
+    rung = _try(is_due, partial(_mixture, start, modes), rung)
     return _try(turn == 0, partial(_flow, start, modes), rung) if has_flow else rung
 
 

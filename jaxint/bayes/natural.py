@@ -20,10 +20,12 @@ from jaxint.bayes.regression import Basis, believed, solve
 from jaxint.core.arrays import dot
 from jaxint.core.vectorize import over_last_axes
 
-_WIDE = 3.0  # half of the points have one head this much further out, to learn the necks
+import os
+_WIDE = float(os.environ.get("WIDE",7))  # half of the points have one head this much further out, to learn the necks
 _LEVER = 30.0  # how much narrower than usual a neck may get before its points stop gaining weight
+_MOST_INNER = 0.5  # beyond this the coordinates' steps would disturb one another
 _POWERS = -0.4, 1.4  # the range of the logs of the tails' powers
-_NECK = 3.0
+FAR,TOL,RHO,RHO2=(float(os.environ.get(k,v)) for k,v in dict(FAR=400,TOL=10,RHO=3e-3,RHO2=.3).items())
 
 
 class Sample(NamedTuple):
@@ -49,9 +51,10 @@ class Sample(NamedTuple):
         return 1 / jnp.maximum(1, jnp.abs(residual) / (1 + 4 * usual))
 
 
-def _is_widened(size: int, count: int) -> np.ndarray:
-    point = np.arange(count)[None]
-    return (np.arange(size)[:, None] == point % min(size, LEADERS)) & (point >= count // 2)
+def _is_widened(flow: Flow, count: int) -> jax.Array:
+    """Share the second half of the points among the leaders that are curved."""
+    point, leaders = np.arange(count)[None], jnp.maximum(flow.is_curved[:LEADERS].sum(), 1)
+    return (np.arange(len(flow.order))[:, None] == point // 2 % leaders) & (point >= count // 2)
 
 
 def draw(density: Callable[[jax.Array], jax.Array], flow: Flow, normals: jax.Array) -> Sample:
@@ -61,7 +64,9 @@ def draw(density: Callable[[jax.Array], jax.Array], flow: Flow, normals: jax.Arr
         point, log_jacobian, *steps = flow(e)
         return density(point) + log_jacobian + jnp.sum(e * e) / 2, (point, *steps)
 
-    e = normals * np.where(_is_widened(*normals.shape), np.linspace(2 - _WIDE, _WIDE, normals.shape[1])[None], 1).astype(normals.dtype)
+    count = normals.shape[1]
+    far = np.linspace(2 - _WIDE, _WIDE, count) * np.resize([1, -1], count)
+    e = jnp.where(_is_widened(flow, count), far.astype(normals.dtype)[None], normals)
     weigh = jax.value_and_grad(log_weight, has_aux=True)
     (logs, steps), residual = over_last_axes(weigh, [e], e.shape[1:], inlines=True)
     counts = jnp.isfinite(logs + jnp.sum(residual * residual, 0))
@@ -78,7 +83,6 @@ def step(flow: Flow, sample: Sample, rate: jax.Array, radius: jax.Array) -> Flow
     spread = flow.spread * (1.25 * mean(jnp.abs(offsets))[:, 0] / flow.spread) ** rate
     t = offsets / spread[:, None]
     features = over_last_axes(lambda t: features_by_tier(t, flow.is_curved, size)[-1], [t], (count,))
-    weights = (sample.log_weights > -jnp.inf) / (1 + jnp.sum(t * t, 0) / 50) ** 2 / count
     masks = usable(size)
 
     y, slope, *powers = over_last_axes(
@@ -88,35 +92,38 @@ def step(flow: Flow, sample: Sample, rate: jax.Array, radius: jax.Array) -> Flow
     usual = mean(sample.log_scale)
     width = jnp.exp(jnp.clip(sample.log_scale - usual, -30, 30))
     # A head's own far points would only show it how badly the later tiers fit out there.
-    is_heard = ~_is_widened(size, count)
+    is_heard = ~_is_widened(flow, count)
     tamed = sample.tame(sample.residual) * is_heard
     level = mean(tamed * sample.residual) / mean(tamed)
     slack = mean(tamed * (sample.residual - level) * lever) / mean(tamed * lever * lever)
     curvature = jnp.maximum(jnp.abs(1 - slack), 0.4)
     residual = (sample.residual - slack * lever) * is_heard / curvature
 
-    # The terms outside the scale take all that they can of the mean where the flow is narrowest.
-    reach = width * slope
-    neck = jnp.exp(-_NECK * jnp.sqrt(mean(jnp.square(sample.log_scale - usual))))
-    heavy = sample.tame(residual * jnp.minimum(width, 1)) * is_heard * weights[None] / slope**2
-    heaviest = heavy / jnp.square(1 + jnp.square(width / neck))
-    products = (features.linear[:, None] * features.linear[None]).reshape(-1, count)
-    gram = dot(heaviest, products.T).reshape(size, *[len(features.linear)] * 2)
-    shift, moved = (
-        solve(gram, dot(heaviest * target, features.linear.T), masks.linear)
-        for target in (residual * reach, sample.bend * width)
-    )
-    residual -= dot(shift, features.linear) / reach * is_heard
-    mixing = _mixing(heavy / (width * width + neck * neck), y * width, residual * reach)
-    residual -= dot(mixing, y * width) / reach * is_heard
-    shift *= _within(radius, jnp.linalg.norm(shift, axis=1, keepdims=True), rate)
-    mixing *= _within(1, jnp.linalg.norm(mixing, axis=1, keepdims=True), rate)
+    # Points count for less where the fit is poor, so that it grows outwards from where it holds.
+    is_late = np.arange(size)[:, None] >= jnp.minimum(flow.is_curved[:LEADERS].sum(), size - 1)
+    misfit = jnp.sum(residual * residual * is_late, 0, keepdims=True) / is_late.sum()
+    weights = (sample.log_weights > -jnp.inf) / (1 + jnp.sum(t * t, 0) / FAR) ** 2
+    weights /= 1 + misfit[0] / (TOL * mean(misfit**0.25)[0] ** 4 + 0.01)
+    weights /= 1 + jnp.finfo(t.dtype).eps ** 0.5 / width.min(0) ** 2
+    weights /= weights.sum()
 
     bends = Basis.of(features.bend, weights, masks.bend)
-    bent = bends.signal(residual * sample.tame(residual) / slope / mean(slope**-2))
-    residual -= bent / slope * is_heard
+    outer = _outer_fit(bends, features.linear, 1 / width, weights, masks.linear)
+    wanted = residual / slope / mean(slope**-2)
+    wanted = jnp.where(is_late, wanted, wanted * sample.tame(residual))
+    shift, moved = outer(wanted), outer(sample.bend)
+    straight = dot(shift, features.linear) / width
+    bent = bends.signal(wanted - straight)
+    residual -= (straight + bent) / slope * is_heard
+    share = _within(radius, jnp.sqrt(mean(jnp.square(straight + bent))), rate)
+    shift, bent = share * shift, share * bent
+
+    heavy = sample.tame(residual) * is_heard * weights[None] / (slope * slope)
+    mixing, inner, mixed = _mixing(heavy, y, width, residual * slope)
+    residual -= mixed / slope * is_heard
     residual *= sample.tame(residual)
-    bent *= _within(radius, jnp.sqrt(mean(bent * bent)), rate)
+    share = _within(1, jnp.sqrt(mean(mixed * mixed)), rate)
+    mixing, inner = share * mixing, share * inner
 
     scales = Basis.of(features.scale, weights, masks.scale)
     grown = scales.signal(residual * lever / mean(lever * lever))
@@ -130,14 +137,15 @@ def step(flow: Flow, sample: Sample, rate: jax.Array, radius: jax.Array) -> Flow
     grown += shape[:, 2:3] - rate * jnp.log(curvature) / 2
 
     taken = (dot(moved, features.linear) + dot(mixing, sample.bend * width)) / width
-    most = 2 * (1 + jnp.abs(sample.bend) + mean(jnp.abs(sample.bend)))
-    kept = sample.bend - jnp.clip(taken, -most, most)
+    kept = sample.bend - taken
     bend = (kept + bent + shape[:, 3:]) * jnp.exp(-jnp.clip(grown, -1, 1))
 
     intercepts, slopes = flow.coefficients.linear[:, :1], flow.coefficients.linear[:, 1:]
     intercepts += dot(slopes, (centre - flow.centre) / flow.spread)[:, None]
     linear = jnp.concatenate([intercepts, slopes * (spread / flow.spread)[None]], 1)
     linear += dot(flow.factor, jnp.exp(usual) * (shift + moved))
+    unit = jnp.eye(size)
+    inner += flow.inner - unit
     return replace(
         flow,
         centre=centre,
@@ -146,8 +154,34 @@ def step(flow: Flow, sample: Sample, rate: jax.Array, radius: jax.Array) -> Flow
             linear, scales.coefficients(sample.log_scale + grown), bends.coefficients(bend)
         ),
         log_powers=jnp.clip(flow.log_powers + shape[:, :2].T, *_POWERS),
+        inner=unit + inner * _within(_MOST_INNER, jnp.linalg.norm(inner, axis=1, keepdims=True), 1),
         factor=flow.factor + dot(flow.factor, mixing * jnp.exp(usual - usual.T)),
     )
+
+
+def _outer_fit(
+    bends: Basis, linear: jax.Array, narrowness: jax.Array, weights: jax.Array, is_used: np.ndarray
+) -> Callable[[jax.Array], jax.Array]:
+    """Return the fit of the terms outside the scale, made jointly with those inside it.
+
+    The inner ones bear a slight penalty, so the outer ones take all that either kind could.
+    """
+    size, count = narrowness.shape
+
+    def with_linear(rows: jax.Array, others: jax.Array) -> jax.Array:
+        products = (linear[:, None] * others[None]).reshape(-1, count)
+        return dot(rows, products.T).reshape(size, len(linear), len(others))
+
+    cross = with_linear(narrowness, bends.weighted) * bends.is_used[:, None] / (1 + RHO) ** 0.5
+    plain = with_linear(narrowness * narrowness * weights[None], linear)
+    plain *= (1 + 100 * np.finfo(plain.dtype).eps * np.eye(len(linear), dtype=plain.dtype))[None]
+    gram = plain - jnp.sum(cross[:, :, None] * cross[:, None], 3)
+
+    def fit(target: jax.Array) -> jax.Array:
+        inner = jnp.sum(cross * dot(target, bends.weighted.T)[:, None], 2) / (1 + RHO) ** 0.5
+        return solve(gram, dot(narrowness * weights[None] * target, linear.T) - inner, is_used)
+
+    return fit
 
 
 def _within(limit: jax.Array | float, length: jax.Array, rate: jax.Array) -> jax.Array:
@@ -160,16 +194,29 @@ def _warp_and_tangents(e: jax.Array, log_powers: jax.Array) -> tuple[jax.Array, 
     return y, slope, *(linear(side)[0] for side in sides)
 
 
-def _mixing(weights: jax.Array, sources: jax.Array, target: jax.Array) -> jax.Array:
-    """Regress each row on the earlier sources of its tier, which are all but uncorrelated."""
-    size, squares = len(target), jnp.square(sources).T
-    mass, pull = dot(weights, squares), weights * target
-    found = believed(dot(pull, sources.T) / mass, dot(pull * pull, squares) / mass**2)
-    found = jnp.where(same_tier(size) & np.tri(size, k=-1, dtype=bool), found, 0)
-    # Where a few points carry the weight they are correlated after all, and would overshoot.
-    fitted = dot(found, sources)
+def _mixing(
+    weights: jax.Array, y: jax.Array, width: jax.Array, target: jax.Array
+) -> tuple[jax.Array, ...]:
+    """Regress each row on the earlier ones of its tier, as they are after the scale and before it.
+
+    Different rows are all but uncorrelated, so each pair's two coefficients are fitted on their own.
+    """
+    size, scaled, pull = len(y), y * width, weights * target
+    after = dot(weights / (width * width), (scaled * scaled).T)
+    both = dot(weights / width, (scaled * y).T)
+    before = dot(weights, (y * y).T) * (1 + RHO2)
+    to_after, to_before = dot(pull / width, scaled.T), dot(pull, y.T)
+    ratio, noise = both / after, dot(pull * pull, (y * y).T)
+    rest = before - ratio * both
+    inner = believed((to_before - ratio * to_after) / rest, noise / (before * rest))
+    outer = believed(to_after / after, dot(jnp.square(pull / width), (scaled * scaled).T) / after**2)
+    is_link = same_tier(size) & np.tri(size, k=-1, dtype=bool)
+    outer, inner = jnp.where(is_link, outer - ratio * inner, 0), jnp.where(is_link, inner, 0)
+    # Where a few points carry the weight the rows are correlated after all, and would overshoot.
+    fitted = dot(outer, scaled) / width + dot(inner, y)
     best = jnp.sum(pull * fitted, 1) / jnp.sum(weights * fitted * fitted, 1)
-    return found * jnp.where(best > 0, jnp.minimum(best, 1), 0)[:, None]
+    share = jnp.where(best > 0, jnp.minimum(best, 1), 0)[:, None]
+    return share * outer, share * inner, share * fitted
 
 
 def _reshaping(sample: Sample, flow: Flow, residual: jax.Array, moves: jax.Array) -> jax.Array:

@@ -35,7 +35,7 @@ def _swept(gram: jax.Array, right: jax.Array, is_full: bool) -> jax.Array:
 def solve(gram: jax.Array, right: jax.Array, is_used: jax.Array) -> jax.Array:
     """Solve each coordinate's normal equations. Features that it does not use get zero."""
     unit = np.eye(gram.shape[-1], dtype=gram.dtype)[None]
-    gram = jnp.where(is_used[:, None] & is_used[:, :, None], gram * (1 + 1e-5 * unit), unit)
+    gram = jnp.where(is_used[:, None] & is_used[:, :, None], gram, unit)
     return _swept(gram, (right * is_used)[..., None], True)[..., -1]
 
 

@@ -53,7 +53,7 @@ def assess(problem: Problem, plan: Plan, totals: Totals, traits: list[Trait]) ->
     if totals.weights is not None and totals.slots is not None:
         k, is_heavy = pareto.tail_index(totals.slots, totals.weights.peak, plan.draws)
         normalizer = _log_reading(totals.weights, counts, plan, Trait.VARIES)
-        normalizer = _judge_weights(normalizer, is_heavy, problem.dist.is_defensive)
+        normalizer = _judge_weights(normalizer, k, is_heavy, problem.dist.is_defensive)
         weights, squares = totals.weights.moments.totals(counts)
         ess = jnp.where(squares > 0, plan.copies * weights.sum() ** 2 / squares, 0)
         if problem.is_ratio:
@@ -72,7 +72,7 @@ def assess(problem: Problem, plan: Plan, totals: Totals, traits: list[Trait]) ->
     return Readings(values, normalizer, ess, k)
 
 
-def _judge_weights(normalizer: Reading, is_heavy: jax.Array, is_defensive: bool) -> Reading:
+def _judge_weights(normalizer: Reading, k: jax.Array, is_heavy: jax.Array, is_defensive: bool) -> Reading:
     """Void the error if a few weights dominate.
 
     A defensive proposal bounds the weights, so there a few that are still a small part of the total
@@ -83,8 +83,11 @@ def _judge_weights(normalizer: Reading, is_heavy: jax.Array, is_defensive: bool)
     if is_defensive:
         widening = jnp.where(is_dominated, FEW_WITNESSES, 1)
         error, step = widening * normalizer.error, widening * normalizer.step
+        # Past the largest weight, a Pareto tail would hold k / (1 - k) times as much again.
+        step *= jnp.where(is_heavy, jnp.maximum(k / (1 - k) / 2, 1), 1)
         normalizer = normalizer._replace(error=error, step=step)
-        collapsed &= jnp.hypot(error, 2 * step) > BEARABLE
+        collapsed = (is_dominated | is_heavy) & (jnp.hypot(error, 2 * step) > BEARABLE)
+        is_heavy &= k >= 0.9
     collapsed |= is_heavy | (normalizer.value == -jnp.inf)
     status = jnp.where(is_dominated, 0, normalizer.status)
     status = jnp.maximum(status, flag(collapsed, Status.COLLAPSED_WEIGHTS))
