@@ -21,12 +21,12 @@ _DIED = 12.0
 _MOST_LINES = 32
 
 
-def values_and_noise(model: Model, points: jax.Array) -> tuple[jax.Array, jax.Array]:
+def values_and_noise(model: "Model | Fenced", points: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Return the log density, and whether it leaps about between points that all but coincide."""
     eps = np.finfo(points.dtype).eps
-    nudges = np.random.default_rng(0).normal(size=(2, points.shape[1])) * eps**0.75
+    nudges = np.random.default_rng(0).normal(size=(2, points.shape[1])) * 8 * eps
     nudges = np.concatenate([0 * nudges[:1], nudges, -nudges], dtype=points.dtype)
-    near = points[None] + nudges[:, None] * (1 + jnp.abs(points))[None]
+    near = points[None] * (1 + nudges[:, None])
     values = map_points(model, model.footprint(), near.reshape(-1, points.shape[1])).reshape(5, -1)
     bumps = jnp.abs(values[1:3] + values[3:] - 2 * values[:1]).max(0)
     return values[0], (bumps > 0.5 + 1e3 * eps * jnp.abs(values[0])) & (bumps < jnp.inf)

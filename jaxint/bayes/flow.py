@@ -3,10 +3,10 @@
 The coordinates are put in an order and cut into tiers. Each tier is shifted and scaled by functions
 of the earlier ones, which are called heads:
 
-    x = linear @ [1, t] + factor @ (exp(scale @ f(t)) * (bend @ g(t) + warp(e)))
+    x = linear @ [1, t, t**2] + factor @ (exp(scale @ f(t)) * (bend @ g(t) + inner @ warp(e)))
 
-Here ``t`` holds the standardised heads and ``factor`` mixes within a tier. As ``bend`` stands inside
-the scale, its errors shrink with a funnel's neck, and only ``linear`` has to be exact there.
+Here ``t`` holds the standardised heads, and ``factor`` and ``inner`` mix within a tier. Errors inside
+the scale shrink with a funnel's neck, so only ``linear`` and ``factor`` have to be exact there.
 """
 
 from dataclasses import dataclass
@@ -42,27 +42,36 @@ class Features(NamedTuple):
         """Return the features that the first tier has."""
         return cls(*[jnp.ones(1)] * 3)
 
-    def extended(self, t: jax.Array, is_curved: jax.Array) -> "Features":
-        """Add the features of one more tier. A head that is not curved has only straight ones."""
-        done = len(self.linear) - 1
-        earlier, own = self.linear[1 : 1 + LEADERS], is_curved[done : done + len(t)]
-        hinge, bump = jnp.sqrt(1 + t * t), lax.rsqrt(1 + earlier * earlier)
-        smooth = [t, hinge]
-        if done < LEADERS:
+    def extended(self, t: jax.Array, start: int, is_curved: jax.Array) -> "Features":
+        """Add the features of the tier at ``start``. A head that is not curved has few."""
+        own, hinge = is_curved[start : start + len(t)], jnp.sqrt(1 + t * t)
+        smooth = [t, hinge, 2 * jnp.log(hinge)]
+        if start < LEADERS:
             wide = jnp.sqrt(1 + t * t / 16)
             smooth += [t / hinge, 2 / hinge, 4 * wide, t / wide, 4 / wide]
-        smooth = [own * f for f in smooth]
-        bump *= is_curved[: len(earlier)]
-        gated = [(gate[:, None] * t[None]).ravel() for gate in (bump, earlier * bump)]
-        new = [t], smooth, [t, *smooth[1:], own * t * t, *gated]
-        return Features(*(jnp.concatenate([old, *more]) for old, more in zip(self, new, strict=True)))
+        smooth = [own * feature for feature in smooth]
+        # How much a head matters may depend on the leaders before it.
+        leaders = self.linear[1 : 1 + 2 * LEADERS : 2]
+        bump = is_curved[: len(leaders)] * lax.rsqrt(1 + leaders * leaders)
+        gated = [(gate[:, None] * t[None]).ravel() for gate in (bump, leaders * bump)]
+        new = [t, own * t * t], smooth, [is_curved[0] * t, *smooth[1:], *gated]
+        return Features(
+            *(jnp.concatenate([old, *more]) for old, more in zip(self, new, strict=True))
+        )
+
+
+def powers_of_heads(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return where each head stands among the linear features, and where its square does."""
+    rows = [(start + i, stop + i) for start, stop in tiers(size)[:-1] for i in range(start, stop)]
+    first, second = 1 + np.array(rows, int).reshape(-1, 2).T
+    return first, second
 
 
 def features_by_tier(t: jax.Array, is_curved: jax.Array, size: int) -> list[Features]:
     """Return the features that each tier may use."""
     features = [Features.of_none()]
     for start, stop in tiers(size)[:-1]:
-        features.append(features[-1].extended(t[start:stop], is_curved))
+        features.append(features[-1].extended(t[start:stop], start, is_curved))
     return features
 
 
@@ -109,7 +118,9 @@ class Flow:
     factor: jax.Array
 
     @classmethod
-    def of_normal(cls, mean: jax.Array, root: jax.Array, order: jax.Array, is_curved: jax.Array) -> "Flow":
+    def of_normal(
+        cls, mean: jax.Array, root: jax.Array, order: jax.Array, is_curved: jax.Array
+    ) -> "Flow":
         """Return the linear map onto a normal law, whose covariance is ``root @ root.T``."""
         size, heads = len(mean), tiers(len(mean))[-1][0]
         mean, lower = mean[order], triangular(root[order])
@@ -117,13 +128,29 @@ class Flow:
         own = jnp.where(same_tier(size), lower, 0)
         # The regression of each tier on the earlier ones.
         slopes = solve_triangular(lower.T, (lower - own).T, lower=False).T
-        linear = jnp.concatenate([mean[:, None], slopes[:, :heads] * spread[None]], 1)
         masks = usable(size)
+        linear = jnp.zeros(masks.linear.shape).at[:, 0].set(mean)
+        linear = linear.at[:, powers_of_heads(size)[0]].set(slopes[:, :heads] * spread[None])
         scale = jnp.zeros(masks.scale.shape).at[:, 0].set(jnp.log(sd))
         coefficients = Features(linear * masks.linear, scale, jnp.zeros(masks.bend.shape))
-        return cls(order, is_curved[:heads], mean[:heads], spread, coefficients, jnp.zeros((2, size)), jnp.eye(size), own / sd[None])
+        return cls(
+            order,
+            is_curved[:heads],
+            mean[:heads],
+            spread,
+            coefficients,
+            jnp.zeros((2, size)),
+            jnp.eye(size),
+            own / sd[None],
+        )
 
-    def __call__(self, e: jax.Array) -> Image:
+    @property
+    def curved_heads(self) -> jax.Array:
+        """The number of heads that are curved. They come first."""
+        return jnp.sum(self.is_curved)
+
+    def __call__(self, e: jax.Array, is_ignored: jax.Array | None = None) -> Image:
+        """Map a point. Later tiers take a head that ``is_ignored`` to be at its centre."""
         size = len(e)
         y, slope = warp(e, self.log_powers)
         features, parts = Features.of_none(), []
@@ -133,10 +160,14 @@ class Flow:
             x = linear + _mixed(self.factor, start, own)
             parts.append((x, log_scale, bend))
             if stop < size:
-                features = features.extended((x - self.centre[start:stop]) / self.spread[start:stop], self.is_curved)
+                t = (x - self.centre[start:stop]) / self.spread[start:stop]
+                t = t if is_ignored is None else jnp.where(is_ignored[start:stop], 0, t)
+                features = features.extended(t, start, self.is_curved)
         x, log_scale, bend = map(jnp.concatenate, zip(*parts, strict=True))
         log_jacobian = jnp.sum(log_scale + jnp.log(slope))
-        return Image(x[jnp.argsort(self.order)], log_jacobian, x[: len(self.centre)], log_scale, bend)
+        return Image(
+            x[jnp.argsort(self.order)], log_jacobian, x[: len(self.centre)], log_scale, bend
+        )
 
     def inverse(self, point: jax.Array) -> jax.Array:
         """Return the standard point that goes to this one."""

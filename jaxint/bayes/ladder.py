@@ -12,20 +12,20 @@ from jax import lax
 from jaxint.approximation.model import Model
 from jaxint.bayes.adapt import MAX_ROUNDS, adapt
 from jaxint.bayes.fence import find_fence
-from jaxint.bayes.proposal import MAX_COMPONENTS, Student
+from jaxint.bayes.proposal import Student, most_components
 from jaxint.bayes.search import Modes, find_modes
-from jaxint.bayes.source import Settings, Source, Stage, blank, select
+from jaxint.bayes.source import Settings, Source, Stage, blank
 from jaxint.bayes.summary import Attempt, moments_problem, summarise
 from jaxint.bayes.training import train
 from jaxint.core.arrays import is_traced
-from jaxint.core.batching import any_lane
+from jaxint.core.batching import any_lane, select
 from jaxint.core.compiling import Effort, compiled, pipelined
 from jaxint.sampling.points import Plan
 from jaxint.sampling.problem import Problem
 from jaxint.sampling.stream import Totals, effort_to_stream, no_totals, stream
 
-
-_MIXTURE_SIZE = 12  # with more parameters, a mixture at one mode does not succeed where a flow fails
+_TURNS = 3
+_CHEAP_MIXTURE = 4  # with more parameters, a mixture at one mode is only a last resort
 
 
 class Rung(NamedTuple):
@@ -40,19 +40,23 @@ def climb(key: jax.Array, model: Model, start: jax.Array, settings: Settings) ->
     """Return the modes, and the last rung that was needed. Nothing here has derivatives."""
     if settings.stages == (Stage.FLOW,):
         modes = find_modes(model, start)
-        source = Source(key, model, None, modes.proposal, None, find_fence(model, modes.top), settings)
-        return modes, _flow(start, modes, source)
-    modes, rung = _first(key, model, start, settings)
+        fence = find_fence(model, modes.top)
+        source = Source(key, model, None, modes.proposal, None, fence, settings)
+        rung, first_turn = _flow(start, modes, np.int32(0), source), 1
+    else:
+        (modes, rung), first_turn = _first(key, model, start, settings), 0
     if is_traced(rung.attempt.wants_more):
-        return modes, _escalate_traced(start, modes, rung)
-    if not rung.attempt.wants_more:
-        return modes, rung
-    rung = _fenced(modes, rung)
-    return modes, _turn(start, modes, 1, _turn(start, modes, 0, rung))
+        return modes, _escalate_traced(first_turn, start, modes, rung)
+    for turn in range(first_turn, _TURNS):
+        if rung.attempt.wants_more:
+            rung = _turn(start, modes, np.int32(turn), _fenced(modes, rung))
+    return modes, rung
 
 
 @pipelined
-def _first(key: jax.Array, model: Model, start: jax.Array, settings: Settings) -> tuple[Modes, Rung]:
+def _first(
+    key: jax.Array, model: Model, start: jax.Array, settings: Settings
+) -> tuple[Modes, Rung]:
     modes = find_modes(model, start)
     single, whole, is_promising = _adapt_single(Stage.FLOW in settings.stages, key, model, modes)
     problem = moments_problem(model, single)
@@ -67,9 +71,11 @@ def _adapt_single(
     has_flow: bool, key: jax.Array, model: Model, modes: Modes
 ) -> tuple[Student, Student, jax.Array]:
     """Weighted moments mend a poor start in few dimensions, but in many a flow is quicker."""
-    rounds = min(max(64 // model.space.size, 1), MAX_ROUNDS) if has_flow else MAX_ROUNDS
-    single, is_promising = adapt(1, key, model, modes.proposal, jnp.where(modes.is_mixed, 0, rounds))
-    return single, single.resized(MAX_COMPONENTS), is_promising
+    rounds = min(max(64 // model.space.size, 3), MAX_ROUNDS) if has_flow else MAX_ROUNDS
+    single, is_promising = adapt(
+        1, key, model, modes.proposal, jnp.where(modes.is_mixed, 0, rounds)
+    )
+    return single, single.resized(len(modes.proposal.shares)), is_promising
 
 
 @compiled(effort=effort_to_stream)
@@ -89,32 +95,40 @@ def _weighed(stage: Stage, modes: Modes, source: Source) -> Rung:
 
 
 @pipelined
-def _mixture(start: jax.Array, modes: Modes, source: Source) -> Rung:
+def _mixture(modes: Modes, source: Source) -> Rung:
     first = select(modes.is_mixed, modes.proposal, source.student)
     target = source.target(Stage.MIXTURE)
-    student = adapt(MAX_COMPONENTS, source.key, target, first, np.int32(MAX_ROUNDS))[0]
+    student = adapt(
+        most_components(target.space.size), source.key, target, first, np.int32(MAX_ROUNDS)
+    )[0]
     return _weighed(Stage.MIXTURE, modes, source._replace(student=student))
 
 
 @pipelined
-def _flow(start: jax.Array, modes: Modes, source: Source) -> Rung:
-    bent = train(source.key, source.target(Stage.FLOW), start, modes.top)
+def _flow(start: jax.Array, modes: Modes, turn: Any, source: Source) -> Rung:
+    bent = train(source.key, source.target(Stage.FLOW), start, modes.top, turn)
     return _weighed(Stage.FLOW, modes, source._replace(bent=bent))
 
 
 def _fenced(modes: Modes, rung: Rung) -> Rung:
-    fence = find_fence(rung.source.model, modes.top)
+    fence = rung.source.fence or find_fence(rung.source.model, modes.top)
     return rung._replace(source=rung.source._replace(fence=fence))
 
 
 def _turn(start: jax.Array, modes: Modes, turn: Any, rung: Rung) -> Rung:
-    """Several modes, or one parameter, call for the mixture first. All else tries the flow first."""
-    source = rung.source
-    has_flow = Stage.FLOW in source.settings.stages
-    is_due = jnp.logical_or(modes.is_mixed, source.model.space.size == 1 or not has_flow)
-    is_due = jnp.where(turn == 0, is_due, ~is_due & (source.model.space.size <= _MIXTURE_SIZE))
-    rung = _try(is_due, partial(_mixture, start, modes), rung)
-    return _try(turn == 0, partial(_flow, start, modes), rung) if has_flow else rung
+    """Try two flows, and a mixture: first if there are several modes or one parameter, else last."""
+    stages, size = rung.source.settings.stages, rung.source.model.space.size
+    is_mixed, is_poor = (
+        x if is_traced(x) else np.asarray(x) for x in (modes.is_mixed, rung.attempt.is_poor)
+    )
+    if Stage.MIXTURE in stages:
+        is_first = is_mixed | (size == 1 or Stage.FLOW not in stages)
+        is_last = ~is_first & (is_poor | (size <= _CHEAP_MIXTURE))
+        is_due = is_first & (turn == 0) | is_last & (turn == _TURNS - 1)
+        rung = _try(is_due, partial(_mixture, modes), rung)
+    if Stage.FLOW in stages:
+        rung = _try(turn < _TURNS - 1, partial(_flow, start, modes, turn), rung)
+    return rung
 
 
 def _try(is_due: Any, stage: Callable[[Source], Rung], old: Rung) -> Rung:
@@ -133,22 +147,25 @@ def _try(is_due: Any, stage: Callable[[Source], Rung], old: Rung) -> Rung:
 def _is_better(new: Attempt, old: Attempt) -> jax.Array:
     """A proposal that misses mass finds too little evidence, and its error does not show it."""
     ours, theirs = new.summary.log_evidence, old.summary.log_evidence
-    is_short = ours.value < theirs.value - 4 * jnp.hypot(ours.error, theirs.error)
+    is_short = ours.value < theirs.value - 3 * jnp.hypot(ours.error, theirs.error)
     is_long = ours.value > theirs.value + 4 * jnp.hypot(ours.error, theirs.error)
     is_looser = ours.error > 3 * theirs.error
     return old.is_poor | (~new.is_poor & ~is_short & (is_long | ~is_looser))
 
 
-@jax.jit
-def _escalate_traced(start: jax.Array, modes: Modes, rung: Rung) -> Rung:
+@jax.jit(static_argnums=0)
+def _escalate_traced(first_turn: int, start: jax.Array, modes: Modes, rung: Rung) -> Rung:
     """Every branch must return the same structure, so what is not fitted yet starts as zeros."""
-    source = rung.source._replace(fence=(modes.top.point, modes.top.point))
-    if Stage.FLOW in source.settings.stages:
-        shapes = jax.eval_shape(train, source.key, source.target(Stage.FLOW), start, modes.top)
-        source = source._replace(bent=blank(shapes))
 
-    def escalate(rung: Rung) -> Rung:
-        return lax.fori_loop(0, 2, partial(_turn, start, modes), _fenced(modes, rung))
+    def escalate() -> Rung:
+        turns = np.int32(first_turn), np.int32(_TURNS)
+        return lax.fori_loop(*turns, partial(_turn, start, modes), _fenced(modes, rung))
 
+    source = rung.source
+    blanks = source._replace(fence=source.fence or (modes.top.point, modes.top.point))
+    if Stage.FLOW in source.settings.stages and source.bent is None:
+        args = source.key, blanks.target(Stage.FLOW), start, modes.top, np.int32(0)
+        blanks = blanks._replace(bent=blank(jax.eval_shape(train, *args)))
+        rung = rung._replace(source=source._replace(bent=blanks.bent))
     is_wanted = any_lane(rung.attempt.wants_more)
-    return lax.cond(is_wanted, escalate, lambda rung: rung, rung._replace(source=source))
+    return lax.cond(is_wanted, escalate, lambda: rung._replace(source=blanks))

@@ -109,5 +109,10 @@ def _formula(args: tuple[Source, Totals, Modes]) -> PyTree:
 
 
 def _reread(stage: Stage, source: Source, totals: Totals, modes: Modes) -> PyTree:
-    problem, settings = moments_problem(source.target(stage), source.proposal(stage)), source.settings
-    return _values(summarise(source.key, problem, settings.plan, totals, modes, settings.throw).summary)
+    problem, settings = (
+        moments_problem(source.target(stage), source.proposal(stage)),
+        source.settings,
+    )
+    return _values(
+        summarise(source.key, problem, settings.plan, totals, modes, settings.throw).summary
+    )

@@ -12,7 +12,10 @@ from jaxint.distributions.base import Distribution
 from jaxint.distributions.space import Space
 from jaxint.distributions.supports import Interval, spacing
 
-MAX_COMPONENTS = 6
+
+def most_components(size: int) -> int:
+    """Return the size of a mixture over this many coordinates."""
+    return 12 if size <= 3 else 6
 
 
 class Proposal(Distribution):

@@ -42,7 +42,7 @@ def _verdict(
         "start": start,
         "point": model.space.natural(modes.top.point),
         "top": modes.top,
-        "is_crowded": modes.is_crowded,
+        "is_crowded": modes.is_crowded | modes.is_incomplete,
         "doubt": fit.summary.log_evidence.status,
         "ess": fit.summary.ess,
         "k": fit.summary.pareto_k,

@@ -11,6 +11,7 @@ from jaxint.core.arrays import dot
 
 _DOUBT = 4.0  # a coefficient is halved if its square is this many times its variance
 _RIDGE = 1e-4
+_PENALTY = 3e-3
 
 
 def _swept(gram: jax.Array, right: jax.Array, is_full: bool) -> jax.Array:
@@ -73,3 +74,50 @@ class Basis(NamedTuple):
         found = dot(target, self.weighted.T) * self.is_used
         noise = dot(jnp.square(target - dot(found, self.values)), jnp.square(self.weighted).T)
         return dot(believed(found, noise), self.values)
+
+
+class Outer(NamedTuple):
+    """Features that each row multiplies by factors of its own, fitted jointly with a basis.
+
+    The basis bears a slight penalty, so these take all that either kind could.
+    """
+
+    features: jax.Array
+    factors: jax.Array
+    weights: jax.Array
+    is_used: jax.Array
+    basis: Basis
+    cross: jax.Array
+    gram: jax.Array  # less what the basis explains
+
+    @classmethod
+    def of(
+        cls,
+        features: jax.Array,
+        factors: jax.Array,
+        weights: jax.Array,
+        is_used: np.ndarray,
+        basis: Basis,
+    ) -> "Outer":
+        """``factors`` has a row for each coordinate."""
+
+        def against(rows: jax.Array, others: jax.Array) -> jax.Array:
+            products = (features[:, None] * others[None]).reshape(-1, len(weights))
+            return dot(rows, products.T).reshape(len(rows), len(features), len(others))
+
+        cross = against(factors, basis.weighted) * basis.is_used[:, None]
+        gram = against(factors * factors * weights[None], features)
+        gram *= (1 + 100 * np.finfo(gram.dtype).eps * np.eye(len(features), dtype=gram.dtype))[None]
+        is_there = jnp.any(features != 0, 1)[None] & is_used
+        gram -= jnp.sum(cross[:, :, None] * cross[:, None], 3) / (1 + _PENALTY)
+        return cls(features, factors, weights, is_there, basis, cross, gram)
+
+    def coefficients(self, target: jax.Array) -> jax.Array:
+        """Return these features' part in the joint fit of each row."""
+        explained = jnp.sum(self.cross * dot(target, self.basis.weighted.T)[:, None], 2)
+        own = dot(self.factors * self.weights[None] * target, self.features.T)
+        return solve(self.gram, own - explained / (1 + _PENALTY), self.is_used)
+
+    def values(self, coefficients: jax.Array) -> jax.Array:
+        """Return what such coefficients add at each point."""
+        return dot(coefficients, self.features) * self.factors

@@ -171,9 +171,7 @@ def _no_derivative(throw: bool, *_: Any) -> jax.Array:
     return jnp.float32(jnp.nan)
 
 
-def _pool(
-    stage: Stage, source: Source, key: jax.Array, size: Plan
-) -> tuple[jax.Array, jax.Array]:
+def _pool(stage: Stage, source: Source, key: jax.Array, size: Plan) -> tuple[jax.Array, jax.Array]:
     """Return flat draws on the natural scale, and weights that sum to one."""
     z, log_weights = weighted_draws(key, _problem(stage, source, None), size)
     return jax.vmap(source.model.space.constrain)(z)[0], jax.nn.softmax(log_weights)

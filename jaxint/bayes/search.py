@@ -11,7 +11,7 @@ from jaxint.approximation.mode import MAX_STEPS, NEWTON_SIZE, Quadratic, find_mo
 from jaxint.approximation.model import Model
 from jaxint.bayes.fence import values_and_noise
 from jaxint.bayes.flow import triangular
-from jaxint.bayes.proposal import MAX_COMPONENTS, Student
+from jaxint.bayes.proposal import Student, most_components
 from jaxint.core.arrays import dot, total_size
 from jaxint.core.batching import in_chunks
 from jaxint.core.compiling import Effort, compiled
@@ -25,10 +25,13 @@ class Modes(NamedTuple):
     """What the search found."""
 
     proposal: Student  # a component for each mode that holds mass, the heaviest first
-    log_masses: jax.Array  # of those components, by Laplace's approximation; -inf if no true peak
+    peaks: jax.Array  # those, and any that the mixture has no room for
+    log_masses: jax.Array  # of the peaks, by Laplace's approximation; -inf in an unused place
     is_mixed: jax.Array
-    is_crowded: jax.Array  # there are more modes than a mixture can hold, or the search can find
+    is_crowded: jax.Array  # there are more modes than a mixture can hold
+    is_incomplete: jax.Array  # there are modes that the search did not find
     top: Quadratic  # the heaviest mode
+    is_noisy: jax.Array  # the density is rounding noise there
     summit: jax.Array  # the highest point reached
     is_rising: jax.Array  # that is no peak
 
@@ -85,7 +88,9 @@ def find_modes(model: Model, start: jax.Array) -> Modes:
             reach = jnp.where(is_free, spread * (1 + jnp.abs(centre)), 1 + 3 * ranks)
             starts = centre + reach * jnp.asarray(offsets)[done]
             # The first lane goes on with the highest climb.
-            highest = pool.ends.point[jnp.argmax(jnp.where(pool.is_noisy, -jnp.inf, pool.ends.value))]
+            highest = pool.ends.point[
+                jnp.argmax(jnp.where(pool.is_noisy, -jnp.inf, pool.ends.value))
+            ]
             starts = starts.at[0].set(jnp.where(done > 0, highest, z))
             each = in_chunks(climb, footprint * size)
             ends = jax.vmap(each, (None, 0, 0))(model, starts, limits)
@@ -137,8 +142,8 @@ def _modes(model: Model, pool: _Pool) -> Modes:
     """Make a component of each mode that holds mass. The pool's first end is the highest."""
     ends, masses = pool.ends, pool.masses - pool.masses.max()
     is_peak, factors = jax.vmap(lambda q: (q.is_peak, q.factor))(ends)
-    order = jnp.argsort(-masses)
-    kept, spare = order[:MAX_COMPONENTS], order[MAX_COMPONENTS:]
+    order, most = jnp.argsort(-masses), most_components(model.space.size)
+    kept, spare = order[:most], order[most:]
     is_held = (masses[kept] > _NEGLIGIBLE).at[0].set(True)
     kept = jnp.where(is_held, kept, kept[0])
     # Three or more equal modes point to a symmetry. If one was reached once, others were not.
@@ -151,13 +156,16 @@ def _modes(model: Model, pool: _Pool) -> Modes:
         centres=ends.point[kept],
         factors=triangular(factors[kept]),
     )
-    log_masses = jnp.where(is_held & is_peak[kept], pool.masses[kept], -jnp.inf)
+    is_crowded = jnp.any(masses[spare] > np.log(1e-4))
     return Modes(
-        proposal.resized(MAX_COMPONENTS),
-        jnp.pad(log_masses, (0, MAX_COMPONENTS - len(kept)), constant_values=-jnp.inf),
+        proposal.resized(most),
+        ends.point,
+        jnp.where(is_peak, pool.masses, -jnp.inf),
         is_mixed=is_held[1],
-        is_crowded=is_symmetric | jnp.any(masses[spare] > np.log(1e-4)),
+        is_crowded=is_crowded,
+        is_incomplete=is_symmetric & ~is_crowded,
         top=jax.tree.map(lambda array: array[kept[0]], ends),
+        is_noisy=pool.is_noisy[kept[0]],
         summit=ends.point[0],
         is_rising=(~is_peak[0] | pool.is_noisy[0]) & (pool.masses[0] > -jnp.inf)
         | (ends.value[0] > jnp.max(jnp.where(pool.hits > 0, ends.value, -jnp.inf)) + 1),

@@ -15,7 +15,7 @@ from jaxint.bayes.bent import Bent
 from jaxint.bayes.fence import Fenced
 from jaxint.bayes.proposal import Proposal, Student
 from jaxint.core.arrays import PyTree, is_traced
-from jaxint.core.batching import any_lane
+from jaxint.core.batching import any_lane, select
 from jaxint.sampling.points import Plan
 
 
@@ -90,11 +90,3 @@ def _by_traced_stage(run: Callable[..., PyTree], source: Source, *args: PyTree) 
 def blank(shapes: PyTree) -> PyTree:
     """Return zeros of these shapes."""
     return jax.tree.map(lambda leaf: jnp.zeros_like(leaf), shapes)
-
-
-def select(condition: jax.Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
-    """Choose between two pytrees; if the condition is traced, they have one structure."""
-    if not is_traced(condition):
-        return chosen if condition else otherwise
-    pick = partial(jnp.where, condition)
-    return jax.tree.map(lambda a, b: a if a is b else pick(a, b), chosen, otherwise)

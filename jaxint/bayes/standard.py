@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxint.core.elementary import fast_log
 from jaxint.distributions.gaussian import normal_quantile
 
-_HEAVY = 1 / 8  # the share of draws from Student's t with two degrees of freedom
+HEAVY = 1 / 8  # the share of draws from Student's t with two degrees of freedom
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ class Standard:
     def transform(self, tails: jax.Array) -> jax.Array:
         """Map signed tails to a draw; the first chooses between the two parts."""
         choice, z = tails[0], normal_quantile(tails[1:])
-        is_heavy = (choice > 0) & (choice < _HEAVY)
-        chi = -jnp.log1p(jnp.where(is_heavy, -choice / _HEAVY, -0.5))
+        is_heavy = (choice > 0) & (choice < HEAVY)
+        chi = -jnp.log1p(jnp.where(is_heavy, -choice / HEAVY, -0.5))
         return z * jnp.sqrt(
             jnp.where(is_heavy, 1 / chi, self.variance * (1 + self.stretch * z * z))
         )
@@ -52,5 +52,5 @@ class Standard:
         each = fast_log((1 + root) / (2 * variance * root * root))
         light = jnp.sum(each - (root - 1) * (0.5 / stretch), -1) / 2
         heavy = math.lgamma(1 + size / 2) - (1 + size / 2) * jnp.log1p(jnp.sum(squares, -1) / 2)
-        both = jnp.logaddexp(light + math.log1p(-_HEAVY), heavy + math.log(_HEAVY))
+        both = jnp.logaddexp(light + math.log1p(-HEAVY), heavy + math.log(HEAVY))
         return both - size / 2 * math.log(2 * math.pi)

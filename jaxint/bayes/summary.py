@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxint.bayes.bent import Bent
-from jaxint.bayes.fence import Fenced
+from jaxint.bayes.blind import unseen_share
+from jaxint.bayes.fence import Fenced, values_and_noise
 from jaxint.bayes.proposal import Proposal
 from jaxint.bayes.search import Modes
 from jaxint.core.arrays import PyTree
@@ -45,7 +46,7 @@ class _Powers:
 
     def __call__(self, z: jax.Array) -> jax.Array:
         x = self.space.constrain(z)[0]
-        x = jnp.clip(x, -jnp.finfo(x.dtype).max ** 0.75, jnp.finfo(x.dtype).max ** 0.75)
+        x = jnp.clip(x, -(jnp.finfo(x.dtype).max ** 0.75), jnp.finfo(x.dtype).max ** 0.75)
         square = jnp.minimum(jnp.square(x - self.origin()), jnp.finfo(x.dtype).max ** 0.75)
         return jnp.where(jnp.arange(2)[:, None] == 0, x[None], square[None])
 
@@ -99,21 +100,32 @@ def summarise(
 
     log_mass, is_far = lax.stop_gradient(evidence.value), ~proposal.is_near(modes.summit)
     if isinstance(proposal, Bent):
-        unseen = proposal.unseen(key, target, log_mass)
+        unseen = unseen_share(key, proposal, target, log_mass)
         evidence = replace(evidence, error=jnp.hypot(evidence.error, unseen))
         error = jnp.hypot(error, unseen * jnp.sqrt(lax.stop_gradient(variance)))
         is_missing = (unseen > _MOST_UNSEEN) | _lacks_a_mode(proposal, target, modes, log_mass)
-        is_uneven = (weighted.ess < 0.3 * plan.draws) & (proposal.space.size <= 4)
+        is_uneven = (weighted.ess < 0.2 * plan.draws) | (unseen > _MOST_UNSEEN / 5)
     else:
         # A density that still rises far from every draw is a funnel: healthy weights miss its neck.
-        is_missing = is_far & modes.is_rising & (target(modes.summit) > -jnp.inf if isinstance(target, Fenced) else True)
+        is_missing = (
+            is_far
+            & modes.is_rising
+            & (target(modes.summit) > -jnp.inf if isinstance(target, Fenced) else True)
+        )
         # Uneven weights often hide a curved ridge.
         is_uneven = weighted.ess < max(0.85 * 0.9**proposal.space.size, 0.2) * plan.draws
         is_uneven |= jnp.any(error == jnp.inf) | modes.is_mixed
         if len(proposal.shares) > 1:
             is_uneven = weighted.ess < 0.1 * plan.draws
+            is_missing |= modes.is_crowded & _lacks_a_mode(proposal, target, modes, log_mass)
         else:
             is_missing |= modes.is_mixed
+
+    # Rounding can make a smooth hill of any height, as where a funnel is narrower than a float.
+    if isinstance(target, Fenced):
+        is_missing |= jnp.any(values_and_noise(target, proposal.centres)[1] & (proposal.shares > 0))
+    else:
+        is_missing |= modes.is_noisy
 
     mean = replace(
         evidence,
@@ -125,12 +137,16 @@ def summarise(
     )
     sd = jnp.where(has_variance & (error < jnp.inf), jnp.sqrt(variance), jnp.inf)
     summary = Summary(evidence, mean, unflatten(sd), weighted.ess, weighted.pareto_k)
-    is_poor = ~evidence.ok | ~(weighted.ess >= _FEWEST_EFFECTIVE) | modes.is_crowded | is_missing
-    return Attempt(summary, is_poor, is_poor | is_uneven, outcome.suspect | is_poor, outcome.findings)
+    is_poor = ~evidence.ok | ~(weighted.ess >= _FEWEST_EFFECTIVE) | modes.is_incomplete | is_missing
+    return Attempt(
+        summary, is_poor, is_poor | is_uneven, outcome.suspect | is_poor, outcome.findings
+    )
 
 
-def _lacks_a_mode(proposal: Bent, target: Any, modes: Modes, log_evidence: jax.Array) -> jax.Array:
+def _lacks_a_mode(
+    proposal: Proposal, target: Any, modes: Modes, log_evidence: jax.Array
+) -> jax.Array:
     """Say whether a mode that holds mass has so large a weight that few draws can be near it."""
-    log_weights = jax.vmap(lambda z: target(z) - proposal.log_prob(z))(modes.proposal.centres)
+    log_weights = jax.vmap(lambda z: target(z) - proposal.log_prob(z))(modes.peaks)
     is_heavy = modes.log_masses > log_evidence + jnp.log(1e-4)
     return modes.is_mixed & jnp.any(is_heavy & ~(log_weights < log_evidence + jnp.log(100)))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -73,6 +74,14 @@ def any_lane(condition: jax.Array) -> jax.Array:
 @any_lane.def_vmap
 def _any_lane_rule(lanes: int, batched: Any, condition: jax.Array) -> tuple[jax.Array, bool]:
     return any_lane(jnp.any(condition)), False
+
+
+def select(condition: jax.Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
+    """Choose between two pytrees; if the condition is traced, they have one structure."""
+    if not is_traced(condition):
+        return chosen if condition else otherwise
+    pick = partial(jnp.where, condition)
+    return jax.tree.map(lambda a, b: a if a is b else pick(a, b), chosen, otherwise)
 
 
 def either(is_hard: jax.Array, stage: Callable[..., PyTree], *args: PyTree) -> PyTree:

@@ -72,7 +72,9 @@ def assess(problem: Problem, plan: Plan, totals: Totals, traits: list[Trait]) ->
     return Readings(values, normalizer, ess, k)
 
 
-def _judge_weights(normalizer: Reading, k: jax.Array, is_heavy: jax.Array, is_defensive: bool) -> Reading:
+def _judge_weights(
+    normalizer: Reading, k: jax.Array, is_heavy: jax.Array, is_defensive: bool
+) -> Reading:
     """Void the error if a few weights dominate.
 
     A defensive proposal bounds the weights, so there a few that are still a small part of the total
