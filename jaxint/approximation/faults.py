@@ -11,12 +11,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Jaxpr
 
 from jaxint.approximation.mode import LogDensity, Quadratic, is_settled, resolution_of, spacing_of
 from jaxint.approximation.shortcut import Summit
 from jaxint.core.arrays import PyTree, dot
 from jaxint.core.batching import map_points
 from jaxint.core.failure import show
+from jaxint.core.logistic import is_logaddexp
+
+_SEAMLESS = frozenset(
+    """add add_any sub mul div neg square integer_pow exp expm1 logistic tanh sin cos erf dot_general
+    triangular_solve reduce_sum cumsum select_n broadcast_in_dim reshape squeeze transpose slice
+    dynamic_slice gather split concatenate pad rev convert_element_type""".split()  # noqa: SIM905
+)
 
 
 class Fault(IntEnum):
@@ -68,19 +76,33 @@ def _is_near_enough(decrement: jax.Array) -> jax.Array:
     return decrement < min(np.finfo(decrement.dtype).eps ** 0.4, 5e-4)
 
 
-def is_plain(density: LogDensity, top: Summit, footprint: int) -> jax.Array:
-    """Say whether this is a maximum beyond doubt.
+def _is_seamless(jaxpr: Jaxpr) -> bool:
+    """Say whether a function is built of operations that have no kink, jump or edge."""
+    return all(
+        _is_seamless(eqn.params["jaxpr"].jaxpr)
+        if eqn.primitive.name in ("jit", "scan")
+        else is_logaddexp(eqn)
+        or (eqn.primitive.name in _SEAMLESS and eqn.outvars[0].aval.dtype.kind == "f")
+        for eqn in jaxpr.eqns
+    )
 
-    Its Hessian must foretell the gradient along one line, which moves every axis.
-    """
+
+def _is_foretold(density: LogDensity, top: Summit, footprint: int) -> jax.Array:
+    """Say whether the Hessian gives the gradient along one short line, which moves every axis."""
     way = (1 + np.modf(0.618034 * np.arange(len(top.point)))[0] / 2).astype(top.point.dtype)
     way = way * _reaches(top.decrement, top.spacing)[1]
     moves = np.array([[1], [-1]], way.dtype) * dot(top.factor, way)[None]
     values, slopes = map_points(jax.value_and_grad(density), footprint, top.point[None] + moves)
     seen = dot(slopes[1] - slopes[0], top.factor) / 2
-    is_smooth = jnp.all(jnp.abs(seen - way) < way / 4) & jnp.isfinite(values.sum())
+    return jnp.all(jnp.abs(seen - way) < way / 4) & jnp.isfinite(values.sum())
+
+
+def is_plain(density: LogDensity, top: Summit, is_steady: jax.Array, footprint: int) -> jax.Array:
+    """Say whether the shortcut ended at a maximum beyond doubt."""
+    is_seamless = _is_seamless(jax.make_jaxpr(lambda z: density(z))(top.point).jaxpr)
+    is_smooth = is_steady if is_seamless else _is_foretold(density, top, footprint)
     is_near = is_settled(top.decrement, top.spacing, top.condition) | _is_near_enough(top.decrement)
-    return is_smooth & is_near & (8 * resolution_of(way) * top.condition < 1)
+    return is_smooth & is_near & (8 * resolution_of(top.point) * top.condition < 1)
 
 
 def diagnose(density: LogDensity, top: Quadratic, footprint: int) -> tuple[jax.Array, jax.Array]:

@@ -57,8 +57,10 @@ def _rounding(value: jax.Array, condition: jax.Array, decrement: jax.Array) -> j
 def quick_peak(density: LogDensity, start: jax.Array) -> Peak:
     """Take the shortcut from an unconstrained start."""
     density, footprint = prepared(density, start)
-    top, steps = shortcut(density, start, footprint)
-    fault = jnp.where(is_plain(density, top, footprint), np.int32(0), np.int32(Fault.UNSETTLED))
+    top, is_steady, steps = shortcut(density, start, footprint)
+    fault = jnp.where(
+        is_plain(density, top, is_steady, footprint), np.int32(0), np.int32(Fault.UNSETTLED)
+    )
     rounding = _rounding(top.value, top.condition, top.decrement)
     return Peak(
         top.point, top.value, top.factor, rounding, top.decrement, steps + 2, fault, jnp.int32(0)

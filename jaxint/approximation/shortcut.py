@@ -33,14 +33,20 @@ class Summit(NamedTuple):
         return spacing_of(self.point, lax.rsqrt(self.curvatures))
 
     @property
+    def variances(self) -> jax.Array:
+        """The diagonal of the covariance."""
+        return jnp.sum(self.factor**2, 1)
+
+    @property
     def condition(self) -> jax.Array:
         """The trace of the inverse of the negative Hessian, scaled to a unit diagonal."""
-        return jnp.sum(self.curvatures * jnp.sum(self.factor**2, 1))
+        return jnp.sum(self.curvatures * self.variances)
 
 
 class _Search(NamedTuple):
     best: Summit
     share: jax.Array  # of the Newton step, to try next
+    is_steady: jax.Array  # the last step was whole, and left the curvature as it was
     steps: jax.Array
     is_done: jax.Array
 
@@ -54,12 +60,17 @@ def _expand(density: LogDensity, z: jax.Array, footprint: int) -> Summit:
     return Summit(z, value, factor, dot(factor, slopes), jnp.sum(slopes**2), curvatures)
 
 
-def shortcut(density: LogDensity, start: jax.Array, footprint: int) -> tuple[Summit, jax.Array]:
-    """Climb from ``start``, for as long as that is easy. Returns the end, and the steps."""
+def shortcut(
+    density: LogDensity, start: jax.Array, footprint: int
+) -> tuple[Summit, jax.Array, jax.Array]:
+    """Climb from ``start``, for as long as that is easy.
+
+    Returns the end, whether the curvature had stopped changing there, and the steps.
+    """
     eps = np.finfo(start.dtype).eps
 
     def step(search: _Search) -> _Search:
-        best, share, steps, _ = search
+        best, share, _, steps, _ = search
         trial = _expand(density, best.point + share * best.step, footprint)
         gained, blur = trial.value - best.value, blur_of(best.value)
         is_near = best.decrement < blur
@@ -67,13 +78,17 @@ def shortcut(density: LogDensity, start: jax.Array, footprint: int) -> tuple[Sum
         is_kept = refines | ((gained > 0) & (best.decrement > eps**0.6))
         is_kept &= jnp.isfinite(trial.value + trial.decrement)
         new = jax.tree.map(lambda a, b: jnp.where(is_kept, a, b), trial, best)
+        changes = jnp.abs(trial.variances - best.variances)
+        is_steady = jnp.all(changes < best.variances / 8) & (share == 1)
         longest = jnp.max(jnp.abs(trial.step) / (4 + 4 * jnp.abs(trial.point)))
         share = jnp.where(is_kept, 1 / jnp.maximum(longest, 1), share / 3)
-        is_done = jnp.where(is_kept, has_arrived(trial.decrement), is_near | (steps == 0))
-        return _Search(new, share, steps + 1, is_done | (steps + 1 >= _MAX_STEPS))
+        is_done = jnp.where(
+            is_kept, has_arrived(trial.decrement) & (steps > 0), is_near | (steps == 0)
+        )
+        return _Search(new, share, is_steady, steps + 1, is_done | (steps + 1 >= _MAX_STEPS))
 
     zeros, far = jnp.zeros_like(start), jnp.array(jnp.inf, start.dtype)
     nowhere = Summit(start, -far, jnp.zeros(2 * start.shape, start.dtype), zeros, far, zeros)
-    first = _Search(nowhere, jnp.ones_like(far), jnp.int32(0), jnp.bool_(False))
+    first = _Search(nowhere, jnp.ones_like(far), jnp.bool_(False), jnp.int32(0), jnp.bool_(False))
     last = lax.while_loop(lambda search: ~search.is_done, step, first)
-    return last.best, last.steps
+    return last.best, last.is_steady, last.steps

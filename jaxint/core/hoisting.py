@@ -4,17 +4,24 @@ XLA leaves such work inside a loop: a kernel matrix would be factorised again at
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jaxint.core.fingerprint import bind
+from jaxint.core.logistic import is_logaddexp, logaddexp
 from jaxint.core.structure import interpret
 
 
 class _Slot:
     """A value that is supplied or computed when the function is called."""
+
+
+def _logaddexp(x: Any, y: Any) -> list[jax.Array]:
+    return [logaddexp(x, y)]
 
 
 def hoisted(function: Callable[[jax.Array], jax.Array], point: jax.Array) -> jax.tree_util.Partial:
@@ -23,7 +30,7 @@ def hoisted(function: Callable[[jax.Array], jax.Array], point: jax.Array) -> jax
     Returns the rest of it: a pytree whose leaves are the traced values that it reads.
     """
     argument = _Slot()
-    steps: list[tuple[JaxprEqn, list[Any], list[_Slot]]] = []
+    steps: list[tuple[Callable[..., list[Any]], list[Any], list[_Slot]]] = []
     held: dict[int, tuple[_Slot, Any]] = {}
 
     def refer(value: Any) -> Any:
@@ -33,7 +40,8 @@ def hoisted(function: Callable[[jax.Array], jax.Array], point: jax.Array) -> jax
     def apply(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         if not any(isinstance(operand, _Slot) for operand in operands):
             return bind(eqn, *operands)
-        steps.append((eqn, list(map(refer, operands)), [_Slot() for _ in eqn.outvars]))
+        operation = _logaddexp if is_logaddexp(eqn) else partial(bind, eqn)
+        steps.append((operation, list(map(refer, operands)), [_Slot() for _ in eqn.outvars]))
         return steps[-1][2]
 
     result = refer(*interpret(function, point, argument, apply, keeps_rules=True))
@@ -45,8 +53,8 @@ def hoisted(function: Callable[[jax.Array], jax.Array], point: jax.Array) -> jax
         def read(item: Any) -> Any:
             return values[item] if isinstance(item, _Slot) else item
 
-        for eqn, operands, results in steps:
-            values.update(zip(results, bind(eqn, *map(read, operands)), strict=True))
-        return jax.numpy.asarray(read(result))
+        for operation, operands, results in steps:
+            values.update(zip(results, operation(*map(read, operands)), strict=True))
+        return jnp.asarray(read(result))
 
     return jax.tree_util.Partial(rest, [value for _, value in held.values()])

@@ -21,12 +21,12 @@ from jaxint.core.arrays import PyTree
 from jaxint.core.batching import block_budget
 from jaxint.core.block_sum import nan_checked
 from jaxint.core.derivatives import restrict
-from jaxint.core.lanes_last import LanesLast
+from jaxint.core.lanes_last import LanesLast, lanes_last
 from jaxint.core.structure import footprint
 from jaxint.core.vectorize import spread_over
 
 _VECTOR = 8  # the fewest lanes that are worth putting last
-_WIDEST = 512
+_WIDEST = 264
 
 
 @dataclass(frozen=True)
@@ -80,18 +80,26 @@ def _run(*operands: Any, job: _Job, platform: str | None = None) -> list[jax.Arr
     return nan_checked(results, operands, job.on_nan)
 
 
+def _layout(lanes: int, size: int, platform: str | None) -> tuple[int, bool]:
+    """Return how many lanes of this footprint to take at a time, and whether to put them last."""
+    most = max(block_budget(platform) // size, 1)
+    if (platform or jax.default_backend()) != "cpu" or min(most // 8, lanes) < _VECTOR:
+        return -(-lanes // -(-lanes // most)), False
+    even = -(-lanes // -(-lanes // min(most // 8, _WIDEST)))
+    # An odd number of vectors, since rows a power of two apart would share their cache lines.
+    return min((-(-even // _VECTOR) | 1) * _VECTOR, lanes), True
+
+
 def _in_chunks(operands: Sequence[Any], job: _Job, platform: str | None) -> list[jax.Array]:
     closed = jax.make_jaxpr(job.function)(*map(_of_one_lane, operands, job.mapped))
-    lanes, is_cpu = job.lanes or 0, (platform or jax.default_backend()) == "cpu"
-    width = max(block_budget(platform) // (8 * footprint(closed.jaxpr, job.mapped)), 1)
-    is_last = is_cpu and min(width, lanes) >= _VECTOR
-    width = min(lanes, min(width, _WIDEST) // _VECTOR * _VECTOR if is_last else 8 * width)
+    lanes = job.lanes or 0
+    width, is_last = _layout(lanes, footprint(closed.jaxpr, job.mapped), platform)
 
     def chunk(start: Any, done: Any) -> list[jax.Array]:
         pairs = zip(operands, job.mapped, strict=True)
         own = [lax.dynamic_slice_in_dim(x, start, width) if m else x for x, m in pairs]
         if is_last:
-            own = [jnp.moveaxis(x, 0, -1) if m else x for x, m in zip(own, job.mapped, strict=True)]
+            own = [lanes_last(x) if m else x for x, m in zip(own, job.mapped, strict=True)]
             ends = zip(LanesLast(width).run(closed, own), job.outputs, strict=True)
             results = [jnp.moveaxis(spread_over(x, y.shape, (width,)), -1, 0) for x, y in ends]
         else:
