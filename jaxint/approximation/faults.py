@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.core import Jaxpr
 
 from jaxint.approximation.mode import LogDensity, Quadratic, is_settled, resolution_of, spacing_of
-from jaxint.approximation.shortcut import Summit
+from jaxint.approximation.shortcut import GLIDING_SIZE, Summit
 from jaxint.core.arrays import PyTree, dot
 from jaxint.core.batching import map_points
 from jaxint.core.failure import show
@@ -100,7 +100,11 @@ def _is_foretold(density: LogDensity, top: Summit, footprint: int) -> jax.Array:
 def is_plain(density: LogDensity, top: Summit, is_steady: jax.Array, footprint: int) -> jax.Array:
     """Say whether the shortcut ended at a maximum beyond doubt."""
     is_seamless = _is_seamless(jax.make_jaxpr(lambda z: density(z))(top.point).jaxpr)
-    is_smooth = is_steady if is_seamless else _is_foretold(density, top, footprint)
+    is_smooth = (
+        is_steady
+        if is_seamless and len(top.point) <= GLIDING_SIZE
+        else _is_foretold(density, top, footprint)
+    )
     is_near = is_settled(top.decrement, top.spacing, top.condition) | _is_near_enough(top.decrement)
     return is_smooth & is_near & (8 * resolution_of(top.point) * top.condition < 1)
 
