@@ -56,7 +56,7 @@ def departures(density: Any, frame: Frame, top: jax.Array, is_moving: bool = Fal
 
     footprint = len(points) * footprint_of(density, frame.point)
     excess = map_points(along, footprint, frame.factor.T)
-    roots = jnp.exp(jnp.minimum(excess, -log_eps(dtype)) / 2)
+    roots = jnp.exp(jnp.minimum(excess, -math.log(np.finfo(dtype).eps)) / 2)
     mass, root_mass = (centre + jnp.sum(weights[None] * x, 1) for x in (roots**2, roots))
     axial = [jnp.log(mass).sum(), jnp.sum((1 - root_mass**2 / mass) ** 2)]
     if size == 1:
@@ -71,11 +71,6 @@ def departures(density: Any, frame: Frame, top: jax.Array, is_moving: bool = Fal
     even, odd = (there + back) / float(2 * near**4), (there - back) / float(2 * near**3)
     halves = even.reshape(2, -1).mean(1) if size > 4 else [even.mean()] * 2
     return jnp.stack([*axial, *halves, jnp.mean(odd**2)])
-
-
-def log_eps(dtype: Any) -> float:
-    """Return the log of a float's precision."""
-    return math.log(np.finfo(dtype).eps)
 
 
 def rivals(nodes: int, size: int) -> tuple[int, ...]:
@@ -96,5 +91,5 @@ def truncation(density: Any, frame: Frame, top: jax.Array, nodes: int, own: jax.
     sizes = rivals(nodes, len(frame.point))
     if not sizes:
         return dot(jnp.abs(departures(density, frame, top)), MARGINS.astype(top.dtype))
-    others = [log_mass(density, frame, top, size)[0] for size in sizes]
-    return 2 * sum(jnp.abs(other - others[-1]) for other in [own, *others[:-1]])
+    *others, best = [log_mass(density, frame, top, size)[0] for size in sizes]
+    return sum((3 * jnp.abs(other - best) for other in others), 2 * jnp.abs(own - best))

@@ -145,8 +145,8 @@ def _explain(status: Status, facts: dict[str, Any]) -> str:
         return explain_fault(facts)
     if status == Status.DIVERGENT:
         return (
-            f"found the log density vastly higher at a node than at its mode, {show(facts['point'])}"
-            ": it is unbounded, or has a far higher mode. Give it a proper prior, or change init."
+            f"found the log density far higher at a node than at its mode, {show(facts['point'])}: "
+            "it is unbounded, or has a higher mode. Give it a proper prior, or change init."
         )
     return (
         f"got nan or inf from the log density at the node {show(facts['node'])}, where it had not "

@@ -12,7 +12,7 @@ from jax import lax
 from jaxint.approximation import tilts
 from jaxint.approximation.evidence import MAX_PARAMETERS, Call, peak_facts
 from jaxint.approximation.faults import explain_fault
-from jaxint.approximation.model import Model, model_of
+from jaxint.approximation.model import Model, effort_for, model_of
 from jaxint.approximation.peak import Peak, locate
 from jaxint.core.arrays import PyTree
 from jaxint.core.closure import Closure, check_callable, trace
@@ -95,7 +95,7 @@ def _unflatten(f: Closure, vector: jax.Array, join: Callable[..., jax.Array]) ->
     stops = np.cumsum([_parts(x) * x.size for x in shapes])
     pieces = zip(jnp.split(vector, stops[:-1]), shapes, strict=True)
     leaves = [piece.reshape(_parts(x), *x.shape) for piece, x in pieces]
-    return structure.unflatten([join(*x) if len(x) == 2 else x[0] for x in leaves])
+    return jax.tree.unflatten(structure, [join(*x) if len(x) == 2 else x[0] for x in leaves])
 
 
 def _may_break(model: Model, f: Closure) -> np.ndarray:
@@ -118,7 +118,7 @@ def _formula(args: tuple[Model, Closure, Peak, tilts.Means, Call]) -> jax.Array:
     return lanewise(_mean, args[:-1], args[3].value, args[-1].on_nan)
 
 
-@compiled(effort=Effort.SOME)
+@compiled(effort=effort_for)
 def _expect(model: Model, f: Closure, peak: Peak, call: Call) -> tuple[Estimate, jax.Array]:
     may_break = _may_break(model, f)
     like = tilts.means_like(len(may_break), len(peak.point))

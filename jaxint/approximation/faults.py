@@ -21,9 +21,10 @@ from jaxint.core.failure import show
 from jaxint.core.logistic import is_logaddexp
 
 _SEAMLESS = frozenset(
-    """add add_any sub mul div neg square integer_pow exp expm1 logistic tanh sin cos erf dot_general
-    triangular_solve reduce_sum cumsum select_n broadcast_in_dim reshape squeeze transpose slice
-    dynamic_slice gather split concatenate pad rev convert_element_type""".split()  # noqa: SIM905
+    """add add_any sub mul div neg square integer_pow rev exp expm1 logistic tanh sin cos erf
+    dot_general triangular_solve reduce_sum select_n broadcast_in_dim reshape squeeze cumsum
+    transpose slice dynamic_slice gather split concatenate pad convert_element_type
+    """.split()  # noqa: SIM905
 )
 
 
@@ -111,7 +112,7 @@ def is_plain(density: LogDensity, top: Summit, is_steady: jax.Array, footprint: 
 
 def diagnose(density: LogDensity, top: Quadratic, footprint: int) -> tuple[jax.Array, jax.Array]:
     """Look both ways along each coordinate and each axis. Returns a fault, and its coordinate."""
-    size, sides = len(top.point), np.array([1, -1], top.point.dtype)
+    size, sides = len(top.point), jnp.array([1, -1], top.point.dtype)
     is_near = top.is_stationary | _is_near_enough(top.decrement)
     diagonal = jnp.abs(dot((top.axes / top.units[:, None]) ** 2, top.curvatures))
     is_curved = diagonal > top.resolution

@@ -1,8 +1,8 @@
 """The derivatives of a mode and of the factor of its covariance, to every order.
 
-Where the gradient ``g`` is zero and ``F F'`` is the inverse of the negative Hessian ``-H``, a change
-in the density moves the mode by ``F F' dg``, and ``F`` by ``F`` times the upper half of ``F' dH F``.
-Neither takes a new factorisation.
+Where the gradient ``g`` is zero and ``F F'`` is the inverse of the negative Hessian ``-H``, a
+change in the density moves the mode by ``F F' dg``, and ``F`` by ``F`` times the upper half of
+``F' dH F``. Neither takes a new factorisation.
 """
 
 from functools import partial
@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxint.approximation.mode import derivatives
+from jaxint.approximation.mode import derivatives, is_reverse_only
 from jaxint.approximation.peak import Peak
 from jaxint.core.arrays import dot
+from jaxint.core.batching import map_points
 from jaxint.core.derivatives import perturbed, restrict
 from jaxint.core.structure import footprint_of
 
@@ -34,6 +35,22 @@ def frame_of(peak: Peak) -> Frame:
     return Frame(peak.point, peak.factor, jnp.log(diagonal).sum() + size * np.log(2 * np.pi) / 2)
 
 
+def _by_differences(density: Any, point: jax.Array, footprint: int, rows: jax.Array) -> jax.Array:
+    """Return ``rows @ Hessian`` from four gradients a row, for rows one standard deviation long.
+
+    Its derivative is then a second one. A ``custom_vjp`` need not have a third, and ``odeint``
+    has none before JAX 0.12.
+    """
+    step = float(np.finfo(point.dtype).eps) ** 0.125
+    places = jnp.array([2, 1, -1, -2], point.dtype) * step
+    weights = np.array([-1, 8, -8, 1], point.dtype) / (12 * step)
+
+    def along(row: jax.Array) -> jax.Array:
+        return dot(weights, jax.vmap(jax.grad(density))(point[None] + jnp.outer(places, row)))
+
+    return map_points(along, len(places) * footprint, rows)
+
+
 @jax.custom_jvp
 def following(density: Any, frame: Frame) -> Frame:
     """Return the frame at the density's mode, which follows any change in the density's leaves."""
@@ -46,9 +63,11 @@ def _following_jvp(primals: Any, tangents: Any) -> tuple[Frame, Frame]:
     frame = point, factor, _ = following(*primals)
     rebuilt, free = restrict(lambda density: density, density, moving)
     ways = [t for t, moves in zip(jax.tree.leaves(tangents[0]), moving, strict=True) if moves]
-    footprint = footprint_of(density, point)
+    footprint, is_opaque = footprint_of(density, point), is_reverse_only(density, point)
 
     def bent(free: list[Any], point: jax.Array) -> jax.Array:
+        if is_opaque:
+            return _by_differences(rebuilt(free), point, footprint, factor.T)
         return derivatives(rebuilt(free), point, footprint, factor.T)[2]
 
     tilt = jax.jvp(lambda free: jax.grad(rebuilt(free))(point), (free,), (ways,))[1]

@@ -48,7 +48,7 @@ def laplace_integral(
         >>> import jax.numpy as jnp, jaxint
         >>> est = jaxint.laplace_integral(lambda x: x - jnp.log(x), 2.0, n=10)
         >>> print(f"{1e11 * est.value:.3g} +/- {1e11 * est.error:.0g}")
-        3.6e+06 +/- 6e+04
+        3.6e+06 +/- 9e+04
     """
     scale = floats(float(n) if type(n) is int else n, "n")
     if scale.shape or not (is_traced(scale) or 0 < np.asarray(scale) < np.inf):

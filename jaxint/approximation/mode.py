@@ -116,14 +116,18 @@ class Quadratic(NamedTuple):
         return int(np.argmax(np.abs(self.axes[:, axis]) / self.units))
 
 
+def is_reverse_only(density: LogDensity, z: jax.Array) -> bool:
+    """Say whether the density holds a ``custom_vjp``, as an ODE solver does."""
+    return uses(jax.make_jaxpr(lambda z: density(z))(z).jaxpr, "custom_vjp_call")
+
+
 def derivatives(
     density: LogDensity, z: jax.Array, footprint: int, rows: jax.Array | None = None
 ) -> tuple[jax.Array, ...]:
     """Return the value, the gradient and the Hessian; or with ``rows``, ``rows @ Hessian``."""
     first = jax.value_and_grad(density)
     unit = jnp.eye(len(z), dtype=z.dtype) if rows is None else rows
-    # A custom_vjp, as in an ODE solver, has no forward mode.
-    if uses(jax.make_jaxpr(lambda z: density(z))(z).jaxpr, "custom_vjp_call"):
+    if is_reverse_only(density, z):
         gradient, back, value = jax.vjp(lambda z: first(z)[::-1], z, has_aux=True)
         return value, gradient, map_points(lambda row: back(row)[0], footprint, unit)
     try:

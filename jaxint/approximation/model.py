@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxint.core.arrays import PyTree, working_dtype
 from jaxint.core.closure import Closure, trace_log_density
+from jaxint.core.compiling import Effort
 from jaxint.core.hoisting import hoisted
 from jaxint.core.structure import footprint_of
 from jaxint.distributions.parameters import space_of
@@ -32,6 +33,11 @@ class Model:
     def footprint(self) -> int:
         """Return the size of the widest array that one evaluation needs."""
         return footprint_of(self, jnp.zeros(self.space.size, working_dtype()))
+
+
+def effort_for(model: Model, *_: Any) -> Effort:
+    """Return how hard to optimise a plain call's program."""
+    return Effort.SOME if model.space.size <= 16 else Effort.FULL
 
 
 def prepared(density: Callable[[jax.Array], jax.Array], point: jax.Array) -> tuple[Any, int]:

@@ -13,12 +13,14 @@ from jaxint.approximation.implicit import Frame
 from jaxint.core.arrays import count, dot, read
 from jaxint.core.batching import map_points
 from jaxint.core.block_sum import block_sum, block_width, fold_blocks
+from jaxint.core.lanewise import lanewise
 from jaxint.core.structure import footprint_of
 from jaxint.quadrature.fixed.orthogonal import hermite
 
 MAX_NODES = 400
 MAX_GRID = 10**7
 _ONE_BLOCK = 2**13  # the most numbers in a grid that is summed without a loop
+_MANY = 128  # points that are better put on the last axis than the lanes are
 _HALVINGS = 30
 
 
@@ -28,8 +30,8 @@ def nodes_of(value: Any, size: int) -> int:
     if nodes > MAX_NODES or size * math.log(nodes) > math.log(MAX_GRID + 1):
         most = min(int((MAX_GRID + 1) ** (1 / size)), MAX_NODES)
         raise ValueError(
-            f"jaxint: nodes={nodes} on each of {size:,} axes is past the limit of {MAX_NODES} on an "
-            f"axis and {MAX_GRID:,} in all. Use at most nodes={most}, or use posterior."
+            f"jaxint: nodes={nodes} on each of {size:,} axes is past the limit of {MAX_NODES} on "
+            f"an axis and {MAX_GRID:,} in all. Use at most nodes={most}, or use posterior."
         )
     return nodes
 
@@ -37,7 +39,7 @@ def nodes_of(value: Any, size: int) -> int:
 def rule(nodes: int) -> tuple[np.ndarray, np.ndarray]:
     """Return nodes, and the logs of weights for a function that the normal does not multiply."""
     points, log_weights = hermite(nodes)
-    return np.float64(points), np.float64(log_weights + points**2 / 2)
+    return points.astype(float), (log_weights + points**2 / 2).astype(float)
 
 
 def log_floor(dtype: Any) -> float:
@@ -50,6 +52,10 @@ def dead_share(dtype: Any) -> float:
     return math.sqrt(np.finfo(dtype).eps)
 
 
+def _call(density: Any, z: jax.Array) -> jax.Array:
+    return density(z)
+
+
 def probe(
     density: Any, point: jax.Array, moves: jax.Array, shifts: jax.Array, is_moving: bool
 ) -> tuple[jax.Array, jax.Array]:
@@ -60,7 +66,10 @@ def probe(
     footprint, floor = footprint_of(density, point), log_floor(point.dtype)
 
     def at(moves: jax.Array) -> jax.Array:
-        return map_points(density, footprint, point[None] + moves) + shifts
+        places = point[None] + moves
+        if len(moves) < _MANY:
+            return map_points(density, footprint, places) + shifts
+        return jax.vmap(lambda z: lanewise(_call, (density, z), point[0]))(places) + shifts
 
     logs = at(moves)
     is_bad = ~(logs < jnp.inf)

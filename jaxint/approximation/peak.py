@@ -47,7 +47,7 @@ def peak_like(size: int) -> Peak:
     real = partial(jax.ShapeDtypeStruct, dtype=working_dtype())
     integer: Any = jax.ShapeDtypeStruct((), np.int32)
     shapes: list[Any] = [real((size,)), real(()), real((size, size)), real(()), real(())]
-    return Peak(*shapes, steps=integer, fault=integer, culprit=integer)
+    return Peak(*shapes, *[integer] * 3)
 
 
 def _rounding(value: jax.Array, condition: jax.Array, decrement: jax.Array) -> jax.Array:

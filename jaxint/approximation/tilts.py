@@ -109,7 +109,7 @@ def compare(density: Any, f: Any, peak: Peak) -> Means:
     """Work out both formulas and their errors, and choose one for each element of ``f``."""
     frame, at_mode = frame_of(peak), f(peak.point)
     size, count, eps = len(peak.point), len(at_mode), np.finfo(at_mode.dtype).eps
-    zeros, indices = jnp.zeros_like(at_mode), np.arange(count, dtype=np.int32)
+    zeros, indices = jnp.zeros_like(at_mode), jnp.arange(count, dtype=np.int32)
     slopes = dot(jax.jacrev(f)(peak.point), peak.factor)
     footprint = 10 * max(footprint_of(function, peak.point) for function in (density, f))
     look = partial(_look_along, density, f, peak)
@@ -120,10 +120,10 @@ def compare(density: Any, f: Any, peak: Peak) -> Means:
     rounding = 4 * eps * (jnp.abs(value) + spread) + spread * jnp.sqrt(peak.decrement)
     rounding += jnp.abs(value - at_mode) * peak.rounding
     error = _slope_error(density, f, frame, zeros) + rounding
-    is_flat, evals = (spread == 0) & (value == at_mode), np.int32(probe_count(size) + 10 * count)
+    is_flat, evals = (spread == 0) & (value == at_mode), jnp.int32(probe_count(size) + 10 * count)
     if not has_ratios(count, size):
         is_nan |= ~jnp.isfinite(value)
-        return Means(value, error + 2 * roughness, is_flat, is_nan, zeros, None, jnp.int32(evals))
+        return Means(value, error + 2 * roughness, is_flat, is_nan, zeros, None, evals)
 
     plain = departures(density, frame, peak.value)
 
@@ -163,5 +163,5 @@ def formula(density: Any, f: Any, peak: Peak, means: Means) -> jax.Array:
         tilted = Partial(_by_size, density, f, index, sign != 0)
         return lanewise(_log_mass, (tilted, frame), sign)
 
-    logs = jax.vmap(tilt)(np.arange(len(signs), dtype=np.int32), signs, means.frames)
+    logs = jax.vmap(tilt)(jnp.arange(len(signs), dtype=np.int32), signs, means.frames)
     return jnp.where(signs != 0, signs * jnp.exp(logs - _log_mass(density, frame)), slope)

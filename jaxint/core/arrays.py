@@ -15,7 +15,7 @@ def working_dtype() -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64)
 
 
-def dot(a: jax.Array, b: jax.Array | np.ndarray) -> jax.Array:
+def dot(a: jax.Array | np.ndarray, b: jax.Array | np.ndarray) -> jax.Array:
     """Multiply matrices at full precision, which a GPU does not do by default."""
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 

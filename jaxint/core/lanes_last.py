@@ -1,6 +1,7 @@
 """Whole small problems, with their loops and matrix products, mapped over a last axis."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -118,44 +119,38 @@ class LanesLast(Interpreter):
         summed, shared = eqn.params["dimension_numbers"]
         if not all(batched) and not shared[0] and eqn.invars[batched.index(False)].aval.size > 64:
             return super().product(eqn, operands, batched)
-        if len(summed[0]) != 1:
-            return None
-        # Name the axes of the terms, and put the summed one where it takes the least transposing.
-        factors = [
-            spread_over(x, v.aval.shape, self.batch)
-            for x, v in zip(operands, eqn.invars, strict=True)
-        ]
-        fresh = iter(range(len(shared[0]), result.ndim + 1))
-        names = [
-            [
-                -1 if i in inner else common.index(i) if i in common else next(fresh)
-                for i in range(x.ndim - 1)
-            ]
-            for x, inner, common in zip(factors, summed, map(list, shared), strict=True)
-        ]
+        pairs = zip(operands, eqn.invars, strict=True)
+        factors = [spread_over(x, var.aval.shape, self.batch) for x, var in pairs]
+        return _contract(eqn, factors, self.batch) if len(summed[0]) == 1 else None
 
-        def places(axis: int, own: list[int]) -> list[int]:
-            return [axis if name < 0 else name + (name >= axis) for name in own] + [result.ndim + 1]
 
-        def disorder(axis: int) -> int:
-            orders = [places(axis, own) for own in names]
-            return sum(
-                x.size for x, order in zip(factors, orders, strict=True) if order != sorted(order)
-            )
+def _contract(product: JaxprEqn, factors: list[Any], batch: tuple[int, ...]) -> Any:
+    """Work out a product over one axis, put where it takes the least transposing."""
+    shape, (summed, shared) = product.outvars[0].aval.shape, product.params["dimension_numbers"]
+    fresh = itertools.count(len(shared[0]))
+    # For each axis of each factor, the axis of the result that it becomes; -1 for the summed one.
+    names = [
+        [-1 if i in inner else own.index(i) if i in own else next(fresh) for i in range(x.ndim - 1)]
+        for x, inner, own in zip(factors, summed, map(list, shared), strict=True)
+    ]
 
-        axis = min(range(result.ndim + 1), key=disorder)
+    def orders(axis: int) -> list[tuple[Any, list[int]]]:
+        places = [[axis if i < 0 else i + (i >= axis) for i in [*own, len(shape)]] for own in names]
+        return list(zip(factors, places, strict=True))
 
-        def terms(start: int, stop: int) -> Any:
-            shape = (*result.shape[:axis], stop - start, *result.shape[axis:], *self.batch)
-            parts = []
-            for x, own in zip(factors, names, strict=True):
-                x, order = lax.slice_in_dim(x, start, stop, axis=own.index(-1)), places(axis, own)
-                parts.append(
-                    lax.broadcast_in_dim(lax.transpose(x, np.argsort(order)), shape, sorted(order))
-                )
-            return lax.mul(*parts)
+    def disorder(axis: int) -> int:
+        return sum(x.size for x, order in orders(axis) if order != sorted(order))
 
-        return _total(terms, axis, _summed(eqn))
+    def terms(start: int, stop: int) -> Any:
+        full, parts = (*shape[:axis], stop - start, *shape[axis:], *batch), []
+        for x, order in orders(axis):
+            part = lax.slice_in_dim(x, start, stop, axis=order.index(axis))
+            part = lax.transpose(part, np.argsort(order).tolist())
+            parts.append(lax.broadcast_in_dim(part, full, sorted(order)))
+        return lax.mul(*parts)
+
+    axis = min(range(len(shape) + 1), key=disorder)
+    return _total(terms, axis, _summed(product))
 
 
 def _summed(product: JaxprEqn) -> int:

@@ -1,7 +1,7 @@
 """A function of one small problem that stays fast under ``vmap``, and so do its derivatives.
 
 The JVP, transpose and batching rules only rewrite the function and note the longest axis of lanes.
-At lowering it runs on as many lanes as fit the cache, with the lanes on the last axis of each array.
+At lowering it runs on as many lanes as fit the cache, with them on the last axis of each array.
 """
 
 from collections.abc import Callable, Sequence
