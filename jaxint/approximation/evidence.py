@@ -124,7 +124,7 @@ def peak_facts(model: Model, start: jax.Array, peak: Peak, call: Call) -> dict[s
     return facts | {"fault": peak.fault, "culprit": peak.culprit}
 
 
-@compiled(effort=Effort.LITTLE)
+@compiled(effort=Effort.SOME)
 def _examine(model: Model, start: jax.Array, peak: Peak, value: jax.Array, call: Call) -> Verdict:
     facts, status = peak_facts(model, start, peak, call), peak.status
     if call.nodes > 1:

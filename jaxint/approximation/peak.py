@@ -9,10 +9,10 @@ import numpy as np
 from jax import lax
 
 from jaxint.approximation.faults import Fault, diagnose, is_plain
-from jaxint.approximation.mode import LogDensity, find_mode
+from jaxint.approximation.mode import LogDensity, Quadratic, find_mode
 from jaxint.approximation.model import Model, prepared
-from jaxint.approximation.shortcut import shortcut
-from jaxint.core.arrays import dot, working_dtype
+from jaxint.approximation.shortcut import Summit, shortcut
+from jaxint.core.arrays import dot, is_traced, working_dtype
 from jaxint.core.batching import block_budget, in_chunks
 from jaxint.core.compiling import Effort, compiled
 from jaxint.core.lanes import Lanes, escalate, pooled
@@ -50,21 +50,18 @@ def peak_like(size: int) -> Peak:
     return Peak(*shapes, *[integer] * 3)
 
 
-def _rounding(value: jax.Array, condition: jax.Array, decrement: jax.Array) -> jax.Array:
-    return 2 * np.finfo(value.dtype).eps * (jnp.abs(value) + condition) + decrement
+def _peak(top: Summit | Quadratic, factor: jax.Array, condition: jax.Array, *codes: Any) -> Peak:
+    """Record the end of either search; ``codes`` are the steps, the fault and the culprit."""
+    rounding = 2 * np.finfo(factor.dtype).eps * (jnp.abs(top.value) + condition) + top.decrement
+    return Peak(top.point, top.value, factor, rounding, top.decrement, *map(jnp.int32, codes))
 
 
 def quick_peak(density: LogDensity, start: jax.Array) -> Peak:
     """Take the shortcut from an unconstrained start."""
     density, footprint = prepared(density, start)
     top, is_steady, steps = shortcut(density, start, footprint)
-    fault = jnp.where(
-        is_plain(density, top, is_steady, footprint), np.int32(0), np.int32(Fault.UNSETTLED)
-    )
-    rounding = _rounding(top.value, top.condition, top.decrement)
-    return Peak(
-        top.point, top.value, top.factor, rounding, top.decrement, steps + 2, fault, jnp.int32(0)
-    )
+    fault = jnp.where(is_plain(density, top, is_steady, footprint), Fault.NONE, Fault.UNSETTLED)
+    return _peak(top, top.factor, top.condition, steps, fault, 0)
 
 
 def _careful_peak(model: Model, start: jax.Array, optimizer: Any = None) -> Peak:
@@ -77,18 +74,8 @@ def _careful_peak(model: Model, start: jax.Array, optimizer: Any = None) -> Peak
     is_flat = (fault == Fault.NONE) & ~jnp.all(pivots > 0)
     fault = jnp.where(is_flat, np.int32(Fault.LEVEL), fault)
     culprit = jnp.where(is_flat, jnp.argmax(jnp.abs(top.axes[:, 0]) / top.units), culprit)
-    rounding = _rounding(top.value, jnp.sum(1 / top.stiffness), top.decrement)
     factor, steps = top.units[:, None] * factor, steps + 8 * len(start)
-    return Peak(
-        top.point,
-        top.value,
-        factor,
-        rounding,
-        top.decrement,
-        steps,
-        fault,
-        culprit.astype(np.int32),
-    )
+    return _peak(top, factor, jnp.sum(1 / top.stiffness), steps, fault, culprit)
 
 
 def _from_natural(model: Model, start: jax.Array) -> Peak:
@@ -114,9 +101,7 @@ def _second_try(problems: Lanes, peaks: Peak) -> Peak:
 
 
 def _mend(lanes: Lanes) -> Peak:
-    peaks = jax.tree.unflatten(
-        jax.tree.structure(peak_like(1)), lanes.select(lambda x: x[1]).leaves
-    )
+    peaks = Peak(*lanes.select(lambda x: x[1]).leaves)
     return escalate(peaks.fault > 0, _second_try, lanes.select(lambda x: x[0]), peaks)
 
 
@@ -127,10 +112,11 @@ def _with_optimizer(model: Model, start: jax.Array, optimizer: Any) -> Peak:
 
 def locate(model: Model, start: jax.Array, optimizer: Any = None) -> Peak:
     """Climb from a flat start on the natural scale. The result carries no gradient."""
-    model, start = lax.stop_gradient((model, start))
+    if is_traced((model, start)):
+        model, start = lax.stop_gradient((model, start))
     if optimizer is not None:
         return _with_optimizer(model, start, optimizer)
     peak = _first_try(model, start)
-    if not isinstance(peak.fault, jax.core.Tracer) and not peak.fault:
+    if not is_traced(peak.fault) and not peak.fault:
         return peak
     return pooled(_mend, ((model, start), peak), peak)

@@ -27,8 +27,16 @@ def map_points(function: Callable[..., PyTree], footprint: int, *arrays: PyTree)
     size = max(1, block_budget() // footprint)
     if size >= count:
         return jax.vmap(function)(*arrays)
-    size = max(divisor for divisor in range(1, size + 1) if count % divisor == 0)
-    return lax.map(lambda items: function(*items), arrays, batch_size=size)
+    divisor = max(divisor for divisor in range(1, size + 1) if count % divisor == 0)
+    if 2 * divisor > size:
+        return lax.map(lambda items: function(*items), arrays, batch_size=divisor)
+    # Pad with the last point: a remainder would be compiled apart.
+    blocks = -(-count // size)
+    size = -(-count // blocks)
+    rows = jnp.minimum(jnp.arange(blocks * size), count - 1)
+    padded = jax.tree.map(lambda x: jnp.asarray(x)[rows], arrays)
+    results = lax.map(lambda items: function(*items), padded, batch_size=size)
+    return jax.tree.map(lambda x: x[:count], results)
 
 
 def in_chunks(function: Callable[..., PyTree], footprint: int) -> Callable[..., PyTree]:

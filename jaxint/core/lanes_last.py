@@ -56,8 +56,8 @@ class LanesLast(Interpreter):
     def kept(self, array: Any, size: int) -> Any:
         """Return an array that is about to be spread over ``size`` elements in each lane."""
         is_copied = jnp.size(array) < size * self.batch[0]
-        is_worth = is_copied and self.work_of(array) > _CHEAP and array.dtype.kind == "f"
-        return stored(array) if is_worth else array
+        is_worth = is_copied and self.work_of(array) > _CHEAP
+        return stored(array) if is_worth and jnp.issubdtype(array.dtype, np.floating) else array
 
     def evaluate(self, eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         name, pairs = eqn.primitive.name, zip(operands, eqn.invars, strict=True)
