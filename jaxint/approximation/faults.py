@@ -110,7 +110,9 @@ def is_plain(density: LogDensity, top: Summit, is_steady: jax.Array, footprint: 
     return is_smooth & is_near & (8 * resolution_of(top.point) * top.condition < 1)
 
 
-def diagnose(density: LogDensity, top: Quadratic, footprint: int) -> tuple[jax.Array, jax.Array]:
+def diagnose(
+    density: LogDensity, start: jax.Array, top: Quadratic, footprint: int
+) -> tuple[jax.Array, jax.Array]:
     """Look both ways along each coordinate and each axis. Returns a fault, and its coordinate."""
     size, sides = len(top.point), jnp.array([1, -1], top.point.dtype)
     is_near = top.is_stationary | _is_near_enough(top.decrement)
@@ -140,11 +142,13 @@ def diagnose(density: LogDensity, top: Quadratic, footprint: int) -> tuple[jax.A
     )
     is_odd = is_weakest | ~jnp.any(jnp.abs(bends - 1) < 0.5, 1)
     is_held = is_coordinate & is_odd & (jnp.tile(is_curved, 2) | ~is_near)
+    travel = jnp.abs(top.point - start) / (1 + jnp.abs(start))
+    travel = jnp.where(is_drawn_back[:size], -1 / (1 + travel), travel)
     tests = {
         Fault.LOST: jnp.full(2 * size, top.value == -jnp.inf),
-        Fault.WALL: is_held & jnp.isnan(bends[:, 0]),
+        Fault.WALL: is_held & (jnp.isnan(pulls[:, 0]).sum(1) == 1),
         Fault.KINK: is_held & jnp.all(pulls[:, 0] > 0, 1) & (bends[:, 0] > 2 * bends[:, 1]),
-        Fault.RISING: ~is_near & (number == size + jnp.argmax(top.slopes**2 / top.stiffness)),
+        Fault.RISING: ~is_near & (number == jnp.argmax(travel)),
         Fault.LEVEL: ~is_coordinate & is_odd & ~is_drawn_back,
         Fault.SHEER: is_odd,
     }

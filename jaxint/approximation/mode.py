@@ -183,16 +183,17 @@ def _newton(density: LogDensity, start: jax.Array, footprint: int, max_steps: An
         refines = is_closer & (best.decrement < blur) & (gained > -blur)
         is_kept = (gained > 0) | refines
         is_trusted = (gained > promised / 4) | refines
-        used = jnp.max(jnp.abs(move) / radius)
-        radius = jnp.where(is_trusted, jnp.maximum(radius, 4 * jnp.abs(move)), radius * used / 4)
+        used = jnp.minimum(jnp.max(jnp.abs(move) / radius), 1)
+        is_cut = jnp.any(length == reach)
+        wider = jnp.maximum(jnp.where(is_cut, 2 * radius, radius), 4 * jnp.abs(move))
+        radius = jnp.where(is_trusted, wider, radius * used / 4)
         # A step that the radius cut too short to show in the value says only to widen it.
-        is_unseen = jnp.any(length == reach) & (
-            promised + jnp.abs(gained) < 4 * eps * abs(best.value)
-        )
+        is_unseen = is_cut & (promised + jnp.abs(gained) < 4 * eps * abs(best.value))
         radius = jnp.where(is_lost, search.radius, jnp.where(is_unseen, 16 * search.radius, radius))
 
         new = jax.tree.map(lambda a, b: jnp.where(is_kept, a, b), trial, best)
-        is_stuck = (jnp.all(point == best.point) & ~is_unseen) | (best.is_peak & ~is_closer)
+        is_stuck = jnp.all(point == best.point) & ~is_unseen
+        is_stuck |= best.is_peak & new.is_peak & ~is_closer
         is_top = has_arrived(new.decrement) & (new.curvatures[0] > -new.resolution)
         is_done = jnp.where(is_lost, ~is_kept & (steps >= _RESTARTS), is_stuck)
         is_done |= is_top & (new.value > -jnp.inf)

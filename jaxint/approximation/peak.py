@@ -68,7 +68,7 @@ def _careful_peak(model: Model, start: jax.Array, optimizer: Any = None) -> Peak
     start = model.space.unconstrain(start)[0]
     density, footprint = prepared(model, start)
     top, steps = find_mode(density, start, footprint, optimizer)
-    fault, culprit = diagnose(density, top, footprint)
+    fault, culprit = diagnose(density, start, top, footprint)
     scaled = top.inverse_factor * top.units[None]
     factor, pivots = inverse_root(dot(scaled.T, scaled))
     is_flat = (fault == Fault.NONE) & ~jnp.all(pivots > 0)

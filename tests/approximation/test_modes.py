@@ -12,6 +12,7 @@ from jax.scipy import stats
 from scipy import linalg, special
 
 import jaxint
+from jaxint.approximation.mode import find_mode
 from tests.support import IS_DOUBLE, assert_holds, fails, in_double
 
 # Each is a log density of b, and the size of its mode or the words that refuse it.
@@ -66,6 +67,18 @@ def test_smooth_densities_without_a_mode_fail_in_their_own_lanes():
     assert list(fits.status == jaxint.Status.NO_MODE) == [False, True, True, True, False, False]
     modes = [[0, 2], *[[np.nan] * 2] * 3, [1, 1], [0.5, 0.5]]
     np.testing.assert_allclose(np.abs(fits.mode), modes, atol=1e-3)
+
+
+def test_the_trust_region_settles_every_one_of_many_rugged_densities():
+    designs = np.random.default_rng(0).normal(size=(300, 20, 6))
+
+    def is_found(x):
+        def density(b):
+            return -jnp.sum(jnp.log1p((x @ b - 3) ** 2)) - b @ b / 2
+
+        return find_mode(density, jnp.zeros(6), 20, max_steps=60)[0].is_peak
+
+    assert jax.jit(jax.vmap(is_found))(designs).all()
 
 
 @given(st.lists(st.tuples(st.floats(-6, 6), st.floats(-300, 300)), min_size=3, max_size=3))
