@@ -122,10 +122,10 @@ def _loosest(call, truth):
 
 
 PEERS = {
-    "optax": [functools.partial(_by_optax, memory=memory) for memory in (2, 6)],
-    "Optimistix": [functools.partial(_by_optimistix, method="BFGS")],
-    "BlackJAX": [functools.partial(_by_blackjax, memory=4)],
-    "root finder": [functools.partial(_by_optimistix, method="Newton")],
+    "optax": functools.partial(_by_optax, memory=6),
+    "Optimistix": functools.partial(_by_optimistix, method="BFGS"),
+    "BlackJAX": functools.partial(_by_blackjax, memory=4),
+    "root finder": functools.partial(_by_optimistix, method="Newton"),
 }
 
 
@@ -139,9 +139,9 @@ def small_fits():
         calls = {"jaxint": _all_fits(_by_jaxint, model, x, y)}
         first, truth = seconds(calls["jaxint"]), calls["jaxint"]()
         # Two large batches of LAPACK calls at once would deadlock the peers.
-        chunks = 250, FITS if size <= 3 else 1000
-        for name, ways in PEERS.items():
-            settings = [_all_fits(way, model, x, y, chunk) for way in ways for chunk in chunks]
+        chunks = 250, FITS if size == 1 else 1000
+        for name, way in PEERS.items():
+            settings = [_all_fits(way, model, x, y, chunk) for chunk in chunks]
             calls[name] = fastest([_loosest(call, truth) for call in settings])
         times = {name: 1e6 * time / FITS for name, time in race(calls).items()}
         best = min(times[name] for name in ("optax", "Optimistix", "BlackJAX"))

@@ -85,7 +85,7 @@ def _layout(lanes: int, size: int, platform: str | None) -> tuple[int, bool]:
     most = max(block_budget(platform) // size, 1)
     if (platform or jax.default_backend()) != "cpu" or min(most // 8, lanes) < _VECTOR:
         return -(-lanes // -(-lanes // most)), False
-    even = -(-lanes // -(-lanes // min(most // 8, _WIDEST)))
+    even = -(-lanes // -(-lanes // min(max(most // 16, _VECTOR), _WIDEST)))
     # An odd number of vectors, since rows a power of two apart would share their cache lines.
     return min((-(-even // _VECTOR) | 1) * _VECTOR, lanes), True
 
