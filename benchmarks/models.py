@@ -73,7 +73,8 @@ def _linear(x, y, spread):
     return Model(log_joint, init, {"precision": POSITIVE}, numpyro, truth)
 
 
-def _moments(points, log_weights):
+def moments(points, log_weights):
+    """Return the truth that a rule gives."""
     evidence = sp.logsumexp(log_weights)
     weights = np.exp(log_weights - evidence)
     mean = weights @ points
@@ -109,8 +110,8 @@ def _binary(x, y, is_probit):
             points = centre + nodes[index] @ factor.T
             logs = density(points) + rule + np.log(np.diag(factor)).sum()
             covariance = np.cov(points.T, aweights=np.exp(logs - logs.max()), bias=True)
-            centre, factor = _moments(points, logs).mean, np.linalg.cholesky(covariance)
-        return _moments(points, logs)
+            centre, factor = moments(points, logs).mean, np.linalg.cholesky(covariance)
+        return moments(points, logs)
 
     return Model(log_joint, {"beta": np.zeros(x.shape[1])}, {}, numpyro, truth)
 
@@ -187,7 +188,7 @@ def cauchy(data=tuple(demo.MEASUREMENTS)):
     def truth():
         grid = np.linspace(-40, 40, 8001)[:, None]
         logs = st.norm.logpdf(grid[:, 0], 0, 3) + st.cauchy.logpdf(data, grid).sum(1)
-        return _moments(grid, logs + math.log(0.01))
+        return moments(grid, logs + math.log(0.01))
 
     return Model(
         lambda p: demo.cauchy_location(p["theta"], data), {"theta": 0.0}, {}, numpyro, truth

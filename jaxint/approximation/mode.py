@@ -160,7 +160,8 @@ class _Search(NamedTuple):
     is_done: jax.Array
 
 
-def _newton(density: LogDensity, start: jax.Array, footprint: int, max_steps: Any) -> _Search:
+def newton(density: LogDensity, start: jax.Array, footprint: int, max_steps: Any) -> _Search:
+    """Take trust-region steps from ``start``."""
     size, eps = len(start), np.finfo(start.dtype).eps
 
     def step(search: _Search) -> _Search:
@@ -242,5 +243,5 @@ def find_mode(
     steps = jnp.int32(0)
     if optimizer is not None or len(start) > NEWTON_SIZE:
         start, steps = _approach(density, start, optimizer)
-    search = _newton(density, start, footprint, max_steps)
+    search = newton(density, start, footprint, max_steps)
     return search.best, steps + search.steps

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxint.approximation.mode import Quadratic, _newton
+from jaxint.approximation.mode import Quadratic, newton
 from jaxint.bayes.fence import Fenced
 from jaxint.bayes.flow import Flow
 from jaxint.core.arrays import dot
@@ -52,7 +52,7 @@ def _roomiest(target: Fenced, start: jax.Array, top: Quadratic) -> Quadratic:
         carry: tuple[Quadratic, jax.Array], steps: jax.Array
     ) -> tuple[tuple[Quadratic, jax.Array], None]:
         best, points = carry
-        ends = jax.vmap(lambda z: _newton(target, z, footprint, steps).best)(points)
+        ends = jax.vmap(lambda z: newton(target, z, footprint, steps).best)(points)
         every = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), best, ends)
         chosen = jnp.argmax(jax.vmap(mass)(every))
         return (jax.tree.map(lambda x: x[chosen], every), ends.point), None

@@ -78,7 +78,8 @@ def posterior(
         raise ValueError(f"jaxint: posterior needs n >= {SOBOL_FROM:,} to check its fit, not {n}.")
     # The result evaluates the model again later, when the caller's arrays may have changed.
     model = jax.tree.map(lambda x: x if isinstance(x, jax.Array | float) else np.array(x), model)
-    settings = Settings(plan(n, "sobol", model.space.size + 2), throw, _STAGES[proposal])
+    stages = _STAGES["student" if (proposal, model.space.size) == ("auto", 1) else proposal]
+    settings = Settings(plan(n, "sobol", model.space.size + 2), throw, stages)
 
     is_plain = not is_traced((model, start))
     fixed, start = (model, start) if is_plain else lax.stop_gradient((model, start))

@@ -61,14 +61,16 @@ class Proposal(Distribution):
 
         It lies in an exponential tail, which is too flat there for the sampling probes to notice.
         """
-        bounds, sd = self.space.bounds, self.sd
+        bounds, shares = self.space.bounds, self.shares[:, None]
+        # Several components may share one long tail between them.
+        centre = jnp.sum(shares * self.centres, 0)
+        sd = jnp.sqrt(jnp.sum(shares * (self.sd**2 + (self.centres - centre[None]) ** 2), 0))
+        sd = jnp.where(self.sd > 4, jnp.maximum(self.sd, sd[None]), 0)
         total = jnp.zeros(())
         for end, inward in ((bounds.low, 1), (bounds.high, -1)):
             last, is_bounded = bounds.unconstrain(end + inward * 2 * spacing(end))
             beyond = jnp.exp(-1 - jnp.abs(last[None] - self.centres) / sd)
-            total += jnp.sum(
-                self.shares[:, None] * jnp.where(is_bounded[None] & (sd > 4), beyond, 0)
-            )
+            total += jnp.sum(shares * jnp.where(is_bounded[None] & (sd > 0), beyond, 0))
         return total
 
     def to_show(self, x: jax.Array) -> PyTree:
