@@ -9,7 +9,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # child process
 
 import jax
 
-from benchmarks import adaptive, bayes, quadrature, rejection, rules, sampling
+from benchmarks import adaptive, bayes, hard, laplace, quadrature, rejection, rules, sampling
 
 SECTIONS = {
     "iid": sampling.iid,
@@ -22,6 +22,10 @@ SECTIONS = {
     "tolerance": adaptive.to_tolerance,
     "posterior": bayes.efficiency,
     "first": bayes.first_call,
+    "evidence": hard.evidence,
+    "hard-means": hard.means,
+    "laplace": laplace.small_fits,
+    "mixed": laplace.mixed_models,
     "quad": quadrature.batches,
     "cumulative": quadrature.cumulative,
     "first-quad": quadrature.first_calls,

@@ -109,6 +109,11 @@ class Quadratic(NamedTuple):
         """Laplace's approximation to the log of the integral."""
         return self.value + self.log_det + len(self.point) * np.log(2 * np.pi) / 2
 
+    @property
+    def excess(self) -> jax.Array:
+        """By how much each axis of ``factor`` is too long to be believed, away from a peak."""
+        return jnp.maximum(jnp.max(jnp.abs(self.factor) / (1 + jnp.abs(self.point))[:, None], 0), 1)
+
     def culprit(self, axis: Any = None) -> int:
         """Return the coordinate that moves most along an axis: by default, the least settled."""
         if axis is None:

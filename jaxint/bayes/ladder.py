@@ -118,11 +118,11 @@ def _fenced(modes: Modes, rung: Rung) -> Rung:
 def _turn(start: jax.Array, modes: Modes, turn: Any, rung: Rung) -> Rung:
     """Try two flows, and a mixture: first if there are several modes, and otherwise last."""
     stages, size = rung.source.settings.stages, rung.source.model.space.size
-    is_mixed, is_poor = (
-        x if is_traced(x) else np.asarray(x) for x in (modes.is_mixed, rung.attempt.is_poor)
+    has_rivals, is_poor = (
+        x if is_traced(x) else np.asarray(x) for x in (modes.has_rivals, rung.attempt.is_poor)
     )
     if Stage.MIXTURE in stages:
-        is_first = is_mixed | (Stage.FLOW not in stages)
+        is_first = has_rivals | (Stage.FLOW not in stages)
         is_last = ~is_first & (is_poor | (size <= _CHEAP_MIXTURE))
         is_due = is_first & (turn == 0) | is_last & (turn == _TURNS - 1)
         rung = _try(is_due, partial(_mixture, modes), rung)

@@ -19,7 +19,7 @@ _STRAIGHT = 1e-4
 def first_flow(target: Fenced, start: jax.Array, top: Quadratic, is_retry: jax.Array) -> Flow:
     """Return a linear flow, narrower than the posterior so that it meets nothing wild."""
     place = _roomiest(target, start, top)
-    root = place.factor / _excess(place)[None]
+    root = place.factor / place.excess[None]
     order, curvedness = _ranking(target, place, root)
     order = jnp.where(is_retry, _other_order(order, curvedness > curvedness.max() / 10), order)
     return Flow.of_normal(place.point, root / 2, order, curvedness > 0)
@@ -35,18 +35,13 @@ def _other_order(order: jax.Array, is_curved: jax.Array) -> jax.Array:
     return jnp.where(jnp.all(own == order), reverse, own)
 
 
-def _excess(place: Quadratic) -> jax.Array:
-    """Say by how much each axis is too long to be believed, where the density is not concave."""
-    return jnp.maximum(jnp.max(jnp.abs(place.factor) / (1 + jnp.abs(place.point))[:, None], 0), 1)
-
-
 def _roomiest(target: Fenced, start: jax.Array, top: Quadratic) -> Quadratic:
     """Return the place with the most mass that a few climbs pass: in a funnel, it is not the top."""
     z, footprint = target.space.unconstrain(start)[0], target.footprint()
     noise = np.random.default_rng(0).normal(size=(2, len(z))).astype(z.dtype)
 
     def mass(place: Quadratic) -> jax.Array:
-        return jnp.nan_to_num(place.log_mass - jnp.sum(jnp.log(_excess(place))), nan=-jnp.inf)
+        return jnp.nan_to_num(place.log_mass - jnp.sum(jnp.log(place.excess)), nan=-jnp.inf)
 
     def leg(
         carry: tuple[Quadratic, jax.Array], steps: jax.Array

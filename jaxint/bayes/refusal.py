@@ -32,6 +32,7 @@ def _verdict(
     model, settings = source.model, source.settings
     # With no peak to hold it, the proposal strays so far that any NaN it meets is beside the point.
     has_strayed = ~modes.top.is_peak & (modes.top.is_stationary | fit.is_poor)
+    has_strayed |= jnp.any(modes.is_level)
     status = jnp.where(has_strayed, flag(sampled.status != 0, Status.POOR_PROPOSAL), sampled.status)
     is_lost = modes.top.value == -jnp.inf
     status = gravest(
@@ -42,7 +43,8 @@ def _verdict(
         "start": start,
         "point": model.space.natural(modes.top.point),
         "top": modes.top,
-        "is_crowded": modes.is_crowded | modes.is_incomplete,
+        "is_crowded": modes.top.is_peak & (modes.is_crowded | modes.is_incomplete),
+        "is_level": modes.is_level,
         "doubt": fit.summary.log_evidence.status,
         "ess": fit.summary.ess,
         "k": fit.summary.pareto_k,
@@ -56,6 +58,11 @@ def _explain(status: Status, facts: dict[str, Any]) -> str:
     space, top = facts["space"], facts["top"]
     if top.value == -jnp.inf:
         return explain_start(space.layout.unflatten(facts["start"]))
+    if facts["is_level"].any():
+        return (
+            f"is improper: the density levels off along {space.names()[facts['is_level'].argmax()]}"
+            " and never dies away. Give that parameter a proper prior, or a finite support."
+        )
     if status == Status.NOT_FINITE:
         return faults.explain(status, facts["sampled"])
     if facts["is_crowded"]:
@@ -71,12 +78,12 @@ def _explain(status: Status, facts: dict[str, Any]) -> str:
     )
     if top.is_peak:
         return (
-            f"{weights} Around the mode at {show(facts['point'])} it is far from normal, "
-            "or it is improper. Check that each prior is proper, write a hierarchy in its "
-            "non-centred form, bound parameters where the density loses precision, or use MCMC."
+            f"{weights} Around the mode at {show(facts['point'])} no proposal fits it, or "
+            "it is improper. Check that each prior is proper, reparameterise so that fewer "
+            "parameters bend it, integrate random effects out with jaxint.laplace, or use MCMC."
         )
     return (
         f"{weights} At {show(facts['point'])} the density has no peak along "
-        f"{space.names()[top.culprit()]}, so it may be improper, or a funnel. Give bounded "
-        "parameters a support and each a proper prior, and write a hierarchy non-centred."
+        f"{space.names()[top.culprit()]}, so it may be improper. Give bounded parameters a support "
+        "and each a proper prior. If it has many funnels, write them non-centred."
     )

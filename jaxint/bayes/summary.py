@@ -25,6 +25,7 @@ from jaxint.sampling.problem import Problem
 from jaxint.sampling.stream import Totals
 
 _FEWEST_EFFECTIVE = 100
+_WIDEST = 0.5
 _MOST_LOST = 1e-3
 _MOST_UNSEEN = 0.02
 
@@ -117,9 +118,12 @@ def summarise(
         is_uneven |= jnp.any(error == jnp.inf) | modes.is_mixed
         if len(proposal.shares) > 1:
             is_uneven = weighted.ess < 0.1 * plan.draws
-            is_missing |= modes.is_crowded & _lacks_a_mode(proposal, target, modes, log_mass)
+            is_missing |= _lacks_a_mode(proposal, target, modes, log_mass)
         else:
             is_missing |= modes.is_mixed
+        # A fit this poor, in so few dimensions, is to a ridge whose thin ends it does not reach.
+        size = proposal.space.size
+        is_missing |= weighted.ess < 0.25 * 0.85**size * (size > 1) * plan.draws
 
     # Rounding can make a smooth hill of any height, as where a funnel is narrower than a float.
     if isinstance(target, Fenced):
@@ -137,10 +141,11 @@ def summarise(
     )
     sd = jnp.where(has_variance & (error < jnp.inf), jnp.sqrt(variance), jnp.inf)
     summary = Summary(evidence, mean, unflatten(sd), weighted.ess, weighted.pareto_k)
-    is_poor = ~evidence.ok | ~(weighted.ess >= _FEWEST_EFFECTIVE) | modes.is_incomplete | is_missing
-    return Attempt(
-        summary, is_poor, is_poor | is_uneven, outcome.suspect | is_poor, outcome.findings
-    )
+    is_hopeless = modes.is_incomplete | jnp.any(modes.is_level) | (modes.top.value == -jnp.inf)
+    is_sound = evidence.ok & (evidence.error < _WIDEST) & (weighted.ess >= _FEWEST_EFFECTIVE)
+    is_poor = ~is_sound | is_missing | is_hopeless
+    wants_more = (is_poor | is_uneven) & ~is_hopeless
+    return Attempt(summary, is_poor, wants_more, outcome.suspect | is_poor, outcome.findings)
 
 
 def _lacks_a_mode(
