@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxint.bayes.flow import Flow
+from jaxint.core.arrays import stored
 from jaxint.core.vectorize import over_last_axes
 
 _FAR = 2.0, 7.0  # the normal scores between which a head is placed, to learn its necks
@@ -77,6 +78,7 @@ def scores(density: Callable[[jax.Array], jax.Array], flow: Flow, normals: jax.A
 
     weigh = jax.value_and_grad(log_weight, has_aux=True)
     (logs, steps), residual = over_last_axes(weigh, [e], (count,), inlines=True)
+    logs, residual, steps = jax.tree.map(stored, (logs, residual, steps))
     counts = jnp.isfinite(logs + jnp.sum(residual * residual, 0))
     steps = [jnp.where(counts[None], x, x[:, jnp.argmax(counts), None]) for x in steps]
     logs, residual = jnp.where(counts, logs, -jnp.inf), jnp.where(counts[None], residual, 0)

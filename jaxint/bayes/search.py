@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxint.approximation.mode import MAX_STEPS, NEWTON_SIZE, Quadratic, find_mode
+from jaxint.approximation.mode import NEWTON_SIZE, Quadratic, find_mode
 from jaxint.approximation.model import Model
 from jaxint.bayes.fence import values_and_noise
 from jaxint.bayes.flow import triangular
@@ -17,7 +17,7 @@ from jaxint.core.arrays import dot, total_size
 from jaxint.core.batching import in_chunks
 from jaxint.core.compiling import Effort, compiled
 
-_FURTHER_STEPS = 60
+_FIRST_STEPS, _FURTHER_STEPS = 120, 60
 _NEGLIGIBLE = np.log(1e-6)
 _SOME_ROUNDS, _MAX_ROUNDS = 4, 12
 
@@ -79,7 +79,7 @@ def find_modes(model: Model, start: jax.Array) -> Modes:
     footprint, size = model.footprint(), model.space.size
     offsets, ranks = (array.astype(start.dtype) for array in _offsets(size))
     lanes = len(ranks)
-    limits = np.where(np.arange(lanes), _FURTHER_STEPS, MAX_STEPS).astype(np.int32)
+    limits = np.where(np.arange(lanes), _FURTHER_STEPS, _FIRST_STEPS).astype(np.int32)
 
     @jax.jit
     def climb(model: Model, start: jax.Array, limit: jax.Array) -> Quadratic:

@@ -63,14 +63,16 @@ def _train(
         logs = jnp.where(seen.log_weights > -jnp.inf, seen.log_weights, jnp.nan)[: seen.core]
         low, middle, high = jnp.nanquantile(logs, np.array([0.2, 0.5, 0.8], dtype))
         is_kept = (low + middle) / 2 > state.floor
-        has_gained = middle > state.record + 0.1 * (high - low) + 0.003
+        has_gained = middle > state.record + 0.1 * (high - low) + 0.01
         # The share of the far points that fit goes on growing after the core has settled.
         misfit = seen.misfit(seen.residual)
         usual = 1 + 4 * seen.mean(misfit[None] ** 0.25)[0, 0] ** 4
         reach = jnp.mean(((seen.log_weights > -jnp.inf) / (1 + misfit / usual))[seen.core :])
         has_reached = is_kept & (reach > state.reach + 0.02)
-        idle = jnp.where(has_gained | has_reached, 0, state.idle + is_kept)
-        rate = state.rate * jnp.where(is_kept, jnp.where(idle > _PATIENCE, 0.75, 1.3), 0.5)
+        is_close = (high - low < 0.5) & (reach > 0.6)
+        idle = jnp.where(has_gained | has_reached, 0, state.idle + is_kept * (1 + is_close))
+        decay = jnp.where(is_close, 0.55, 0.75)
+        rate = state.rate * jnp.where(is_kept, jnp.where(idle > _PATIENCE, decay, 1.3), 0.5)
         rate = jnp.minimum(rate, _FASTEST)
         radius = jnp.where(has_gained, 2 * state.radius, jnp.minimum(state.radius, 2))
         radius = jnp.clip(jnp.where(is_kept, radius, state.radius / 4), 0.5, 1e6)
