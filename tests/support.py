@@ -6,6 +6,7 @@ import math
 import jax
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
 
 import jaxint
 
@@ -30,6 +31,17 @@ def assert_holds(estimate, truth, at_most=math.inf):
     for value, error, exact in zip(*leaves, strict=True):
         assert np.all(np.abs(np.asarray(value) - exact) <= 5 * np.asarray(error)), (estimate, truth)
         assert np.all(error <= at_most), estimate
+
+
+def assert_solves(model, widest=0.01):
+    """``posterior`` gets a model's evidence and moments, with several keys."""
+    truth = model.truth()
+    for key in keys(3):
+        post = jaxint.posterior(key, model.log_joint, model.init, support=model.support)
+        assert_holds(post.log_evidence, truth.log_evidence, at_most=widest)
+        assert_holds(post.mean, ravel_pytree(post.mean.value)[1](truth.mean))
+        assert np.all(ravel_pytree(post.mean.error)[0] < 0.02 * truth.sd)
+        np.testing.assert_allclose(ravel_pytree(post.sd)[0], truth.sd, rtol=0.05)
 
 
 def coverage(estimates, truth):

@@ -116,9 +116,12 @@ def _has_died_away(
     logs, faulty, log_weights = (x.reshape(count, _STEPS, *x.shape[1:]) for x in walked)
     seen = (jnp.cumsum(faulty, 1) == 0)[..., None] & (logs > -jnp.inf)
     steps = jnp.arange(_STEPS)[None, :, None]
-    last = jnp.take_along_axis(logs, jnp.where(seen, steps, 0).max(1, keepdims=True), 1)[:, 0]
+    ends = jnp.where(seen, steps, 0).max(1)
+    last = jnp.take_along_axis(logs, ends[:, None], 1)[:, 0]
     fall = _DIED_DEFENSIVE if problem.dist.is_defensive else _DIED
     faded = last < jnp.where(seen, logs, -jnp.inf).max(1) + fall
+    if problem.target is not None:
+        faded |= ends < ends[:, -1:]  # f turned to zero, as an indicator does, before the weights
     ever = seen.any(1)
     return ever.any(1) & (faded | ~ever).all(1), log_weights[:, -1]
 

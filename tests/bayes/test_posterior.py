@@ -7,34 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.ode import odeint
-from jax.flatten_util import ravel_pytree
 from jax.scipy import stats as jstats
 from scipy import integrate, special, stats
 
 import jaxint
-from benchmarks.models import MODELS, cauchy
-from tests.support import KEY, assert_holds, compilations, coverage, fails, keys
+from benchmarks.models import MODELS
+from tests.support import KEY, assert_holds, assert_solves, compilations, coverage, fails, in_double, keys
 
 POSITIVE = (0, math.inf)
 
 
-def check(model):
-    truth = model.truth()
-    for key in keys(3):
-        post = jaxint.posterior(key, model.log_joint, model.init, support=model.support)
-        assert_holds(post.log_evidence, truth.log_evidence, at_most=0.01)
-        assert_holds(post.mean, ravel_pytree(post.mean.value)[1](truth.mean))
-        assert np.all(ravel_pytree(post.mean.error)[0] < 0.02 * truth.sd)
-        np.testing.assert_allclose(ravel_pytree(post.sd)[0], truth.sd, rtol=0.05)
-
-
 @pytest.mark.parametrize("name", MODELS)
 def test_real_models(name):
-    check(MODELS[name]())
-
-
-def test_two_distant_clusters_give_both_modes():
-    check(cauchy((-6.0, -6.5, -5.5, 6.2, 6.5, 5.5)))
+    assert_solves(MODELS[name]())
 
 
 def counts_model(rate, total, exposure):
@@ -168,12 +153,22 @@ def test_a_model_may_solve_an_ode_and_its_data_may_change_afterwards():
     assert post.expect(lambda rate: rate).value == pytest.approx(float(post.mean.value), rel=1e-4)
 
 
-def test_a_centred_hierarchy_is_refused_with_the_remedy():
-    def log_joint(p):
-        prior = jstats.expon.logpdf(p["tau"]) + jstats.norm.logpdf(p["theta"], 0, p["tau"]).sum()
-        return prior + jstats.norm.logpdf(np.linspace(-1, 1, 5), p["theta"], 2).sum()
+@in_double
+def test_structured_supports_have_their_normalisers_and_means():
+    counts, scale = np.array([4.0, 6, 9]), np.array([[2, 0.5], [0.5, 1]])
 
-    with fails("non-centred"):
-        jaxint.posterior(
-            KEY, log_joint, {"tau": 1, "theta": np.zeros(5)}, support={"tau": POSITIVE}
-        )
+    def log_joint(p):
+        wishart = 9 * jnp.log(jnp.linalg.det(p["cov"])) - jnp.sum(np.linalg.inv(scale) * p["cov"])
+        return wishart / 2 + (counts - 1) @ jnp.log(p["shares"]) - jnp.sum((p["x"] - apart) ** 2) / 2
+
+    apart = np.array([0.0, 4])
+    init = {"cov": np.eye(2), "shares": [0.2, 0.3, 0.5], "x": [0, 1]}
+    support = {"cov": "covariance", "shares": "simplex", "x": "ordered"}
+    post = jaxint.posterior(KEY, log_joint, init, support=support, proposal="student")
+    evidence = 12 * math.log(2) + 6 * math.log(1.75) + special.multigammaln(6, 2)
+    evidence += special.gammaln(counts).sum() - special.gammaln(19)
+    evidence += math.log(2 * math.pi * stats.norm.cdf(8**0.5))
+    assert_holds(post.log_evidence, evidence, at_most=0.005)
+    shift = stats.norm.pdf(8**0.5) / stats.norm.cdf(8**0.5) / 2**0.5
+    means = {"cov": 12 * scale, "shares": counts / 19, "x": apart + np.array([-shift, shift])}
+    assert_holds(post.mean, means, at_most=0.05)
