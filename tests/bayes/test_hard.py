@@ -65,13 +65,14 @@ SHAPES = {
 }
 
 
-def fit_shape(key, name, **options):
+def fit_shape(key, name, tilt=0.0):
     """One program for them all, as compiling is slow."""
 
-    def density(x, number):
-        return lax.switch(number, [shape for shape, _ in SHAPES.values()], x)
+    def density(x, number, tilt):
+        return lax.switch(number, [shape for shape, _ in SHAPES.values()], x) + tilt * x[0]
 
-    return jaxint.posterior(key, density, [1, 1], args=(np.int32([*SHAPES].index(name)),), **options)
+    args = np.int32([*SHAPES].index(name)), jnp.asarray(tilt, float)
+    return jaxint.posterior(key, density, [1, 1], args=args)
 
 
 @in_double
@@ -89,10 +90,12 @@ def test_shapes_in_the_plane_are_right_or_refused_with_the_cause():
     assert post.quantile(0.01)[0] == pytest.approx(3 * stats.norm.ppf(0.01), abs=0.05)
     draws = post.draws(KEY, 2000)
     assert stats.kstest(draws[:, 1] * np.exp(-draws[:, 0] / 2), "norm").pvalue > 1e-3
+    slope = jax.grad(lambda tilt: fit_shape(KEY, "funnel", tilt).log_evidence.value)(0.1)
+    assert slope == pytest.approx(0.9, abs=0.02)
 
 
 @in_single
-def test_calibration_and_gradients_over_1000_data_sets_in_one_vmap():
+def test_calibration_over_1000_data_sets_in_one_vmap():
     """A normal sample of two under a conjugate prior, whose posterior is a funnel."""
     generator, count = np.random.default_rng(0), 1000
     precision = generator.gamma(1.5, size=count)
@@ -107,18 +110,13 @@ def test_calibration_and_gradients_over_1000_data_sets_in_one_vmap():
     def fit(y, key, truth):
         init, support = {"mean": 0, "precision": 1}, {"precision": (0, math.inf)}
         post = jaxint.posterior(key, log_joint, init, args=(y,), support=support, n=4096)
-        ranks = lax.stop_gradient(post).expect(lambda p: jax.tree.map(jnp.less, p, truth))
-        return post.log_evidence.value, (post.log_evidence, ranks.value)
+        return post.log_evidence, post.expect(lambda p: jax.tree.map(jnp.less, p, truth)).value
 
     truths = {"mean": mean, "precision": precision}
-    run = jax.jit(jax.vmap(jax.grad(fit, has_aux=True)))
-    slopes, (evidence, ranks) = run(data, keys(count), truths)
+    evidence, ranks = jax.vmap(fit)(data, keys(count), truths)
     for levels in ranks.values():
         assert stats.kstest(levels, "uniform").pvalue > 0.01
     shape = (np.eye(2) + 1) / 1.5
     low, high = evidence.interval(0.95)
     exact = stats.multivariate_t(shape=shape, df=3).logpdf(data)
     assert np.mean((low <= exact) & (exact <= high)) > 0.92
-    pulls = data @ np.linalg.inv(shape)
-    exact = -5 * pulls / (3 + np.sum(pulls * data, 1, keepdims=True))
-    np.testing.assert_allclose(slopes, exact, atol=0.06)
