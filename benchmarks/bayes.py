@@ -61,6 +61,7 @@ def nuts(log_density, natural, start, is_dense=True):
 
 def our_means(model):
     """Return the posterior mean by jaxint, as a function of a key; its error is computed too."""
+
     def run(key):
         post = jaxint.posterior(key, model.log_joint, model.init, support=model.support)
         return ravel_pytree(post.mean.value)[0], post.mean.error

@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 from jaxint.approximation.evidence import MAX_PARAMETERS, Call, Fit, fit
-from jaxint.approximation.faults import explain_start
 from jaxint.approximation.model import Model, model_of
 from jaxint.approximation.nodes import nodes_of
 from jaxint.core.arrays import PyTree
@@ -17,8 +16,6 @@ from jaxint.distributions.base import Distribution
 from jaxint.distributions.multivariate import MultivariateNormal
 from jaxint.distributions.space import Constrained, Space
 from jaxint.distributions.student import MultivariateStudentT
-
-__all__ = ["Laplace", "explain_start", "fit_model", "laplace"]
 
 
 class Laplace(Distribution):
@@ -103,7 +100,7 @@ def laplace(
         log_density: A function of the parameters and ``args`` that returns one number.
         init: A start: a number, an array or a pytree of them.
         args: Further arguments of ``log_density``.
-        support: A pair ``(low, high)`` or an ``Interval``, or a dict of them by leaf.
+        support: As in ``posterior``: bounds or a named support, or a dict of them by leaf.
         optimizer: An optax transformation to run before the Newton steps.
         nodes: With more than one, the evidence is by adaptive Gauss-Hermite quadrature with this
             many nodes on each axis: at most 400, and 10,000,000 in all.

@@ -46,7 +46,7 @@ def adapt(
 ) -> tuple[Student, jax.Array]:
     """Move each component to the weighted mean and covariance of its points, until that settles.
 
-    It gives up if the weights are still collapsed after ``patience`` rounds, and says if it did not.
+    Also returns False if it gave up, as the weights were still collapsed after ``patience`` rounds.
     """
     proposal, size = proposal.resized(components), model.space.size
     footprint = max(model.footprint(), proposal.centres.size)

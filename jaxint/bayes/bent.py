@@ -29,7 +29,7 @@ class Bent(Proposal):
 
     @property
     def standard(self) -> Standard:
-        """The caution goes to the coordinates that are far from normal, and is shared among them."""
+        """The caution is shared among the coordinates that are far from normal."""
         size, flow = self.space.size, self.flow
         need = jnp.minimum(5 * jnp.abs(flow.log_powers).max(0), 1) ** 2
         need = need.at[0].set(1)

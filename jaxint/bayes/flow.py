@@ -5,8 +5,8 @@ of the earlier ones, which are called heads:
 
     x = linear @ [1, t, t**2] + factor @ (exp(scale @ f(t)) * (bend @ g(t) + inner @ warp(e)))
 
-Here ``t`` holds the standardised heads, and ``factor`` and ``inner`` mix within a tier. Errors inside
-the scale shrink with a funnel's neck, so only ``linear`` and ``factor`` have to be exact there.
+Here ``t`` holds the standardised heads, and ``factor`` and ``inner`` mix within a tier. Errors
+inside the scale shrink with a funnel's neck, so only ``linear`` and ``factor`` must be exact there.
 """
 
 from dataclasses import dataclass
@@ -84,7 +84,7 @@ def usable(size: int) -> Features:
 
 
 def warp(e: jax.Array, log_powers: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Raise each tail to its own power, which gives skew and heavy tails. Also returns the slope."""
+    """Raise each tail to its own power, for skew and heavy tails. Also returns the slope."""
     left, right = jnp.exp(log_powers)
     root = jnp.sqrt(1 + e * e)
     side = jnp.where(e < 0, -1, 1)

@@ -1,9 +1,9 @@
 """One natural-gradient step of a flow on the evidence lower bound.
 
 Each conditional law has parameters of its own, so the natural gradient is a regression of that
-coordinate's residual score on what those parameters can do. Unlike a plain gradient it has no scale,
-and so it stays exact however narrow a funnel gets. The blocks are fitted in turn, each to what the
-earlier ones left.
+coordinate's residual score on what those parameters can do. Unlike a plain gradient it has no
+scale, so it stays exact however narrow a funnel gets. The blocks are fitted in turn, each to what
+the earlier ones left.
 """
 
 from dataclasses import replace
@@ -142,7 +142,7 @@ def _recentred(flow: Flow, seen: Scores, rate: jax.Array) -> Flow:
 
 
 def _pruned(flow: Flow, usual: jax.Array) -> Flow:
-    """Drop slight links from coordinates with heavy tails, which far out would magnify the noise."""
+    """Drop slight links from heavy-tailed coordinates, which far out would magnify the noise."""
     least = jnp.where(flow.log_powers.max(0) > _HEAVY, _SLIGHT, 0)[None]
     linear, first = flow.coefficients.linear, powers_of_heads(len(flow.order))[0]
     is_slight = jnp.abs(linear[:, first]) < jnp.exp(usual) * least[:, : len(first)]
@@ -164,7 +164,7 @@ def _warp_and_tangents(e: jax.Array, log_powers: jax.Array) -> tuple[jax.Array, 
 
 
 def _weights(seen: Scores, t: jax.Array, width: jax.Array, residual: jax.Array) -> jax.Array:
-    """Points count for less where the fit is poor, so that it grows outwards from where it holds."""
+    """Points count for less where the fit is poor, so it grows outwards from where it holds."""
     misfit = seen.misfit(residual) / len(residual)
     weights = (seen.log_weights > -jnp.inf) / (1 + jnp.sum(t * t, 0) / 400) ** 2
     weights /= 1 + misfit / (10 * seen.mean(misfit[None] ** 0.25)[0] ** 4 + 0.01)
@@ -176,7 +176,7 @@ def _weights(seen: Scores, t: jax.Array, width: jax.Array, residual: jax.Array) 
 def _mixing(view: _View, tamed: jax.Array, residual: jax.Array) -> tuple[jax.Array, ...]:
     """Regress each row on the earlier ones of its tier, as they are after the scale and before it.
 
-    Different rows are all but uncorrelated, so each pair's two coefficients are fitted on their own.
+    Different rows are all but uncorrelated, so each pair's two coefficients are fitted alone.
     Also returns the fitted values.
     """
     y, width, size = view.y, view.width, len(view.y)

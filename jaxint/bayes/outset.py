@@ -36,7 +36,7 @@ def _other_order(order: jax.Array, is_curved: jax.Array) -> jax.Array:
 
 
 def _roomiest(target: Fenced, start: jax.Array, top: Quadratic) -> Quadratic:
-    """Return the place with the most mass that a few climbs pass: in a funnel, it is not the top."""
+    """Return the place with the most mass that a few climbs pass: in a funnel, not the top."""
     z, footprint = target.space.unconstrain(start)[0], target.footprint()
     noise = np.random.default_rng(0).normal(size=(2, len(z))).astype(z.dtype)
 

@@ -45,8 +45,9 @@ def posterior(
 
     .. math:: Z = \int p(x, \theta)\,d\theta, \quad E[f | x] = \int f\,p(x, \theta)\,d\theta / Z
 
-    It climbs to the modes from several starts, fits a heavy-tailed proposal to them, and weighs
-    scrambled Sobol' draws from it. Each ``error`` is one standard error. If the weights cannot
+    It climbs to the modes from many starts, fits a heavy-tailed proposal, and weighs scrambled
+    Sobol' draws from it. If the diagnostics ask, it goes on to a mixture or to a flow, which
+    follows funnels and curved ridges. Each ``error`` is one standard error. If the weights cannot
     support one it raises, as it does for an improper posterior. No search can promise to find a
     narrow mode that is far from every start.
 
@@ -56,10 +57,12 @@ def posterior(
             parameters' natural scale, with no Jacobian.
         init: A rough start: a number, an array or a pytree of them.
         args: Further arguments of ``log_joint``. The results are differentiable in them.
-        support: A pair ``(low, high)`` or an ``Interval``, or a dict of them by leaf.
+        support: A pair ``(low, high)``, an ``Interval``, ``"simplex"``, ``"ordered"`` or
+            ``"covariance"``; or a dict of them by leaf.
         n: The number of final draws, 1,024 at least. By default 32,768, and twice that from eight
             parameters on, where Sobol' points gain less.
-        proposal: ``"student"``, a heavy-tailed mixture over the modes, which ``"auto"`` picks.
+        proposal: ``"student"`` keeps to heavy-tailed mixtures, and compiles sooner under ``jit``.
+            ``"flow"`` goes straight to a flow. ``"auto"`` tries each as it is needed.
         throw: If False, a failure gives NaN and a ``status`` and does not raise.
 
     Examples:

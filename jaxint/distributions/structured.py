@@ -53,7 +53,7 @@ def _odds(pieces: jax.Array) -> jax.Array:
 
 @dataclass(frozen=True)
 class Simplex(Structured):
-    """Positive numbers that sum to one. A density is that of all but the last, as Dirichlet's is."""
+    """Positive numbers that sum to one. A density is over all but the last, as Dirichlet's is."""
 
     def check(self, shape: tuple[int, ...]) -> bool:
         return len(shape) >= 1 and shape[-1] > 1

@@ -52,7 +52,10 @@ SHAPES = {
     "banana": (lambda x: normal(x[0], 0, 10) + normal(x[1], x[0] ** 2 / 10 - 10), 0),
     "heavy tails": (lambda x: jstats.cauchy.logpdf(x).sum(), 0),
     "ring": (lambda x: normal(jnp.linalg.norm(x), 3, 0.2), math.log(6 * math.pi)),
-    "nine modes": (lambda x: jax.nn.logsumexp(-2 * ((x[None] - GRID) ** 2).sum(1)), math.log(4.5 * math.pi)),
+    "nine modes": (
+        lambda x: jax.nn.logsumexp(-2 * ((x[None] - GRID) ** 2).sum(1)),
+        math.log(4.5 * math.pi),
+    ),
     "two ridges": (product(10, 1), log_evidence_of_product(10, 1)),
     "a flat ridge": (lambda x: normal(x[0] + x[1], 1), "improper"),
     "a flat hyperbola": (lambda x: normal(x[0] * x[1], 3), "improper"),

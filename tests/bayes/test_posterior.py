@@ -12,7 +12,16 @@ from scipy import integrate, special, stats
 
 import jaxint
 from benchmarks.models import MODELS
-from tests.support import KEY, assert_holds, assert_solves, compilations, coverage, fails, in_double, keys
+from tests.support import (
+    KEY,
+    assert_holds,
+    assert_solves,
+    compilations,
+    coverage,
+    fails,
+    in_double,
+    keys,
+)
 
 POSITIVE = (0, math.inf)
 
@@ -159,7 +168,9 @@ def test_structured_supports_have_their_normalisers_and_means():
 
     def log_joint(p):
         wishart = 9 * jnp.log(jnp.linalg.det(p["cov"])) - jnp.sum(np.linalg.inv(scale) * p["cov"])
-        return wishart / 2 + (counts - 1) @ jnp.log(p["shares"]) - jnp.sum((p["x"] - apart) ** 2) / 2
+        return (
+            wishart / 2 + (counts - 1) @ jnp.log(p["shares"]) - jnp.sum((p["x"] - apart) ** 2) / 2
+        )
 
     apart = np.array([0.0, 4])
     init = {"cov": np.eye(2), "shares": [0.2, 0.3, 0.5], "x": [0, 1]}
