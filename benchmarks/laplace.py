@@ -85,13 +85,13 @@ def _by_optimistix(model, start, args, tolerance, method):
     return _at_mode(model, found.value, args)
 
 
-def _by_blackjax(model, start, args, tolerance, memory):
+def _by_blackjax(model, start, args, tolerance, steps):
+    """Under ``vmap`` it takes all of its steps, so few are allowed, and short line searches."""
     from blackjax.mcmc.laplace_marginal import laplace_marginal_factory
 
-    options = {"gtol": tolerance, "ftol": 0.0, "maxcor": memory}
-    return laplace_marginal_factory(lambda z, a: model(z, a, *args[1:]), start, **options)(args[0])[
-        0
-    ]
+    options = {"gtol": tolerance, "ftol": 0.0, "maxcor": 6, "maxiter": steps, "maxls": 4}
+    marginal = laplace_marginal_factory(lambda z, a: model(z, a, *args[1:]), start, **options)
+    return marginal(args[0])[0]
 
 
 def _by_jaxint(model, start, args):
@@ -124,7 +124,6 @@ def _loosest(call, truth):
 PEERS = {
     "optax": functools.partial(_by_optax, memory=6),
     "Optimistix": functools.partial(_by_optimistix, method="BFGS"),
-    "BlackJAX": functools.partial(_by_blackjax, memory=4),
     "root finder": functools.partial(_by_optimistix, method="Newton"),
 }
 
@@ -140,7 +139,8 @@ def small_fits():
         first, truth = seconds(calls["jaxint"]), calls["jaxint"]()
         # Two large batches of LAPACK calls at once would deadlock the peers.
         chunks = 250, FITS if size == 1 else 1000
-        for name, way in PEERS.items():
+        blackjax = functools.partial(_by_blackjax, steps=6 + 3 * size)
+        for name, way in (PEERS | {"BlackJAX": blackjax}).items():
             settings = [_all_fits(way, model, x, y, chunk) for chunk in chunks]
             calls[name] = fastest([_loosest(call, truth) for call in settings])
         times = {name: 1e6 * time / FITS for name, time in race(calls).items()}
