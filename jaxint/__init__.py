@@ -23,6 +23,7 @@ from jaxint.quadrature.fixed.gauss import gauss, summation
 from jaxint.sampling.draws import sample
 from jaxint.sampling.driver import WeightedEstimate
 from jaxint.sampling.estimators import importance, monte_carlo
+from jaxint.sampling.gradients.errors import value_and_grad
 from jaxint.sampling.rejection.api import rejection
 from jaxint.sampling.rejection.result import Draws
 from jaxint.sampling.vegas.api import VegasEstimate, vegas
@@ -73,5 +74,6 @@ __all__ = [
     "simpson",
     "summation",
     "trapezoid",
+    "value_and_grad",
     "vegas",
 ]

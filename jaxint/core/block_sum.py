@@ -8,14 +8,14 @@ the platform and the number of ``vmap`` lanes are known.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Primitive
+from jax.extend.core import Jaxpr, Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 
 from jaxint.core.arrays import PyTree
@@ -51,14 +51,51 @@ def fold_blocks(
     return lax.fori_loop(np.uint32(0), blocks, lambda i, s: step(s, i * np.uint32(width)), state)
 
 
-@dataclass(frozen=True)
-class _Job:
-    term: Callable[[Sequence[Any], Any, int], list[jax.Array]]  # (operands, start, width)
+Term = Callable[[PyTree, Any, int], PyTree]  # of (args, start, width)
+FlatTerm = Callable[[Sequence[Any], Any, int], list[jax.Array]]
+
+
+class Series(NamedTuple):
+    """Terms for the indices in ``range(length)``, at ``footprint`` numbers each."""
+
+    term: Term
     length: int
     footprint: int
+    name: str = ""
+
+
+# Given a derivative's order and, shaped as the arguments, which leaves move in it or in an earlier
+# one, returns a series that has this derivative; or None if it is zero.
+Chooser = Callable[[int, PyTree], Series | None]
+
+
+@dataclass(frozen=True, eq=False)
+class _Job:
+    choose: Chooser
+    inputs: Any  # the structure of (stop, args); stop holds, for each lane, where its terms end
     outputs: tuple[jax.core.ShapedArray, ...]
     on_nan: Callable[[jax.Array], jax.Array] | None
-    has_stop: bool  # whether the first operand holds, for each lane, where its terms end
+    origins: tuple[int | None, ...]  # for each operand, its place among the inputs' leaves
+    series: Series | None
+    order: int = 0
+    moving: frozenset[int | None] = frozenset()
+    lanes: int = 1
+    transforms: tuple[Callable[..., list[jax.Array]], ...] = ()  # each of (term, *its arguments)
+
+    @property
+    def term(self) -> FlatTerm:
+        """The series' term, with all the transformations since."""
+
+        def flat(operands: Sequence[Any], start: Any, width: int) -> list[jax.Array]:
+            assert self.series is not None
+            args = jax.tree.unflatten(self.inputs, operands)[1]
+            return jax.tree.leaves(self.series.term(args, start, width))
+
+        return reduce(lambda term, transform: partial(transform, term), self.transforms, flat)
+
+    def then(self, transform: Callable[..., list[jax.Array]], **changes: Any) -> "_Job":
+        """Return the job after one more transformation."""
+        return replace(self, transforms=(*self.transforms, transform), **changes)
 
 
 _block_sum = Primitive("jaxint_block_sum")
@@ -66,7 +103,7 @@ _block_sum.multiple_results = True
 
 
 def block_sum(
-    term: Callable[[PyTree, Any, int], PyTree],
+    term: Term,
     args: PyTree,
     like: PyTree,
     length: int,
@@ -80,14 +117,33 @@ def block_sum(
     The sum and each derivative are multiplied by ``on_nan(whether it made a NaN from none)``.
     ``stop`` is a traced index from which the terms are zero, and need not be computed.
     """
+    series = Series(term, length, footprint)
+    return chosen_sum(lambda order, moving: series, args, like, on_nan, stop)
+
+
+def chosen_sum(
+    choose: Chooser,
+    args: PyTree,
+    like: PyTree,
+    on_nan: Callable[[jax.Array], jax.Array] | None = None,
+    stop: jax.Array | None = None,
+) -> PyTree:
+    """Like ``block_sum``, but the series is chosen for each derivative when it is asked for."""
     operands, inputs = jax.tree.flatten((stop, args))
     leaves, structure = jax.tree.flatten(like)
-
-    def flat(operands: Sequence[Any], start: Any, width: int) -> list[jax.Array]:
-        return jax.tree.leaves(term(jax.tree.unflatten(inputs, operands)[1], start, width))
-
-    job = _Job(flat, length, footprint, tuple(map(_aval, leaves)), on_nan, stop is not None)
+    series = choose(0, jax.tree.map(lambda _: False, args))
+    outputs, origins = tuple(map(_aval, leaves)), tuple(range(len(operands)))
+    job = _Job(choose, inputs, outputs, on_nan, origins, series)
     return jax.tree.unflatten(structure, _block_sum.bind(*map(jnp.asarray, operands), job=job))
+
+
+def series_names(jaxpr: Jaxpr) -> set[str]:
+    """Return the names of the series that are summed at any depth."""
+    own = {eqn.params["job"].series for eqn in jaxpr.eqns if eqn.primitive is _block_sum}
+    inner = (each for eqn in jaxpr.eqns for each in jaxprs_in_params(eqn.params))
+    return {series.name for series in own if series and series.name}.union(
+        *map(series_names, inner)
+    )
 
 
 def _aval(array: Any) -> jax.core.ShapedArray:
@@ -95,7 +151,9 @@ def _aval(array: Any) -> jax.core.ShapedArray:
 
 
 def _run(*operands: Any, job: _Job, platform: str | None = None) -> list[jax.Array]:
-    return nan_checked(_add_blocks(operands, job, platform), operands, job.on_nan)
+    if job.series is None:
+        return [jnp.zeros(output.shape, output.dtype) for output in job.outputs]
+    return nan_checked(_add_blocks(operands, job, job.series, platform), operands, job.on_nan)
 
 
 def nan_checked(
@@ -113,29 +171,38 @@ def nan_checked(
     return [total * factor.astype(total.dtype) for total in sums]
 
 
-def _add_blocks(operands: Sequence[Any], job: _Job, platform: str | None) -> list[jax.Array]:
-    width = block_width(job.length, job.footprint, platform)
-    if width >= job.length:
+def _add_blocks(
+    operands: Sequence[Any], job: _Job, series: Series, platform: str | None
+) -> list[jax.Array]:
+    width = block_width(series.length, series.footprint * job.lanes, platform)
+    if width >= series.length:
         return job.term(operands, np.uint32(0), width)
 
     def step(sums: list[Compensated], start: Any) -> list[Compensated]:
         return [s.plus(t) for s, t in zip(sums, job.term(operands, start, width), strict=True)]
 
     empty = [Compensated.zeros(output.shape, output.dtype) for output in job.outputs]
-    stop = jnp.max(operands[0], initial=0) if job.has_stop else None
-    return [total.value for total in fold_blocks(step, empty, job.length, width, stop)]
+    has_stop = job.inputs.children()[0].num_leaves
+    stop = jnp.max(operands[0], initial=0) if has_stop else None
+    return [total.value for total in fold_blocks(step, empty, series.length, width, stop)]
 
 
 def _jvp(primals: Any, tangents: Any, job: _Job) -> tuple[Any, Any]:
     moving = [not isinstance(tangent, ad.Zero) for tangent in tangents]
     count = len(primals)
 
-    def term(operands: Sequence[Any], start: Any, width: int) -> list[jax.Array]:
-        block, free = restrict(lambda xs: job.term(xs, start, width), operands[:count], moving)
+    def term(inner: FlatTerm, operands: Sequence[Any], start: Any, width: int) -> list[jax.Array]:
+        block, free = restrict(lambda xs: inner(xs, start, width), operands[:count], moving)
         return jax.linearize(block, free)[1](list(operands[count:]))
 
     directions = [tangent for tangent, moves in zip(tangents, moving, strict=True) if moves]
-    slopes = _block_sum.bind(*primals, *directions, job=replace(job, term=term))
+    derived = job.then(term, origins=job.origins + (None,) * len(directions))
+    fresh = {origin for origin, moves in zip(job.origins, moving, strict=True) if moves} - {None}
+    if fresh:
+        order, ever = job.order + 1, job.moving | fresh
+        marks = job.inputs.unflatten([i in ever for i in range(job.inputs.num_leaves)])[1]
+        derived = replace(derived, order=order, moving=ever, series=job.choose(order, marks))
+    slopes = _block_sum.bind(*primals, *directions, job=derived)
     return _block_sum.bind(*primals, job=job), slopes
 
 
@@ -145,14 +212,15 @@ def _transpose(cotangents: Any, *operands: Any, job: _Job) -> list[Any]:
     avals = [_aval(x.aval) for x, is_linear in zip(operands, linear, strict=True) if is_linear]
     count = len(fixed)
 
-    def term(operands: Sequence[Any], start: Any, width: int) -> list[jax.Array]:
+    def term(inner: FlatTerm, operands: Sequence[Any], start: Any, width: int) -> list[jax.Array]:
         def block(free: list[Any]) -> list[jax.Array]:
             supplies = iter(operands[:count]), iter(free)
-            return job.term([next(supplies[is_linear]) for is_linear in linear], start, width)
+            return inner([next(supplies[is_linear]) for is_linear in linear], start, width)
 
         return jax.linear_transpose(block, avals)(list(operands[count:]))[0]
 
-    transposed = replace(job, term=term, outputs=tuple(avals))
+    kept = [origin for origin, is_linear in zip(job.origins, linear, strict=True) if not is_linear]
+    transposed = job.then(term, outputs=tuple(avals), origins=(*kept, *[None] * len(cotangents)))
     sums = iter(_block_sum.bind(*fixed, *map(ad.instantiate_zeros, cotangents), job=transposed))
     return [next(sums) if is_linear else None for is_linear in linear]
 
@@ -160,11 +228,11 @@ def _transpose(cotangents: Any, *operands: Any, job: _Job) -> list[Any]:
 def _batch(operands: Any, dims: Any, job: _Job) -> tuple[Any, list[int]]:
     lanes = next(x.shape[dim] for x, dim in zip(operands, dims, strict=True) if dim is not None)
 
-    def term(operands: Sequence[Any], start: Any, width: int) -> list[jax.Array]:
-        return jax.vmap(lambda *xs: job.term(xs, start, width), tuple(dims))(*operands)
+    def term(inner: FlatTerm, operands: Sequence[Any], start: Any, width: int) -> list[jax.Array]:
+        return jax.vmap(lambda *xs: inner(xs, start, width), tuple(dims))(*operands)
 
     outputs = tuple(jax.core.ShapedArray((lanes, *x.shape), x.dtype) for x in job.outputs)
-    batched = replace(job, term=term, footprint=job.footprint * max(lanes, 1), outputs=outputs)
+    batched = job.then(term, lanes=job.lanes * max(lanes, 1), outputs=outputs)
     return _block_sum.bind(*operands, job=batched), [0] * len(outputs)
 
 

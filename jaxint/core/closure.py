@@ -98,20 +98,31 @@ class Closure:
             step = body(options["body_jaxpr"], *operands[a:b])
             return lax.while_loop(lambda c: test(*c)[0], lambda c: step(*c), operands[b:])
 
-        def unstacked(outer: Any, inner: Any) -> int:
-            return sum(x.aval.ndim == y.aval.ndim for x, y in zip(outer, inner, strict=True))
-
-        inner = options["jaxpr"].jaxpr
-        carried, end = unstacked(eqn.outvars, inner.outvars), unstacked(eqn.invars, inner.invars)
-        step = body(options["jaxpr"], *operands[: end - carried])
+        start, end = scan_layout(eqn)
+        step = body(options["jaxpr"], *operands[:start])
 
         def scanned(carry: list[Any], items: list[Any]) -> tuple[list[Any], list[Any]]:
             results = step(*carry, *items)
-            return results[:carried], results[carried:]
+            return results[: end - start], results[end - start :]
 
-        settings = {name: options[name] for name in ("length", "reverse", "unroll")}
-        last, stacked = lax.scan(scanned, operands[end - carried : end], operands[end:], **settings)
+        last, stacked = lax.scan(scanned, operands[start:end], operands[end:], **scan_settings(eqn))
         return last + stacked
+
+
+def scan_layout(eqn: JaxprEqn) -> tuple[int, int]:
+    """Return where a scan's carry starts and ends among its operands."""
+
+    def unstacked(outer: Any, inner: Any) -> int:
+        return sum(x.aval.ndim == y.aval.ndim for x, y in zip(outer, inner, strict=True))
+
+    inner = eqn.params["jaxpr"].jaxpr
+    end = unstacked(eqn.invars, inner.invars)
+    return end - unstacked(eqn.outvars, inner.outvars), end
+
+
+def scan_settings(eqn: JaxprEqn) -> dict[str, Any]:
+    """Return the options with which to run a scan again."""
+    return {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
 
 
 def check_callable(function: Any, name: str) -> None:

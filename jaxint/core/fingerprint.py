@@ -16,6 +16,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from jaxint.core.compiling import beware_of_arctangent
 
 _JAX_LIBRARY = os.path.dirname(jax.__file__) + os.sep
+_OWN_LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _JITTED: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
 
 # How to tell apart the rules of two custom_jvp or custom_vjp calls.
@@ -38,6 +39,11 @@ def is_library_rule(eqn: JaxprEqn) -> bool:
         return False
     parts = eqn.params["call_jaxpr"].jaxpr, eqn.params["jvp_jaxpr_fun"]
     return all((part.debug_info.func_filename or "").startswith(_JAX_LIBRARY) for part in parts)
+
+
+def is_own(jaxpr: Jaxpr) -> bool:
+    """Say whether this is the body of one of jaxint's functions."""
+    return (jaxpr.debug_info.func_filename or "").startswith(_OWN_LIBRARY)
 
 
 def is_reopened(eqn: JaxprEqn) -> bool:

@@ -28,6 +28,10 @@ class Trait(enum.Flag):
     JUMPS = enum.auto()
     POLES = enum.auto()  # a quotient, which may pass through infinity
     HIDDEN = enum.auto()  # a kink or a jump inside a loop, a branch, a sort or the like
+    POSITIVE = enum.auto()  # is sure to be
+    SLIDES = enum.auto()  # changes smoothly along a path through the draws
+    BITS = enum.auto()  # a key, or the random bits from one
+    STUCK = enum.auto()  # a continuous variate that no path can change
 
 
 _TRAITS = {
@@ -70,18 +74,19 @@ def _propagate(jaxpr: Jaxpr, inputs: Sequence[Trait]) -> list[Trait]:
         if eqn.primitive.name == "jit":
             results = _propagate(eqn.params["jaxpr"].jaxpr, operands)
         else:
-            results = [_through(eqn, operands)] * len(eqn.outvars)
+            results = [through(eqn, operands)] * len(eqn.outvars)
         known.update(zip(eqn.outvars, results, strict=True))
     return [read(var) for var in jaxpr.outvars]
 
 
 def own_traits(eqn: JaxprEqn) -> Trait:
     """Return what one operation may do to operands that vary."""
-    return _through(eqn, [Trait.VARIES] * len(eqn.invars))
+    return through(eqn, [Trait.VARIES] * len(eqn.invars))
 
 
-def _through(eqn: JaxprEqn, operands: list[Trait]) -> Trait:
-    name, incoming = eqn.primitive.name, _union(operands)
+def through(eqn: JaxprEqn, operands: list[Trait]) -> Trait:
+    """Return the traits of an operation's results."""
+    name, incoming = eqn.primitive.name, union(operands)
     if name == "stop_gradient":
         return incoming & ~Trait.MOVES
     if name not in _KEEP_ZEROS:
@@ -114,7 +119,7 @@ def _through(eqn: JaxprEqn, operands: list[Trait]) -> Trait:
     if name in ("eq", "ne") and Trait.KINKS in incoming and eqn.invars[0] is not eqn.invars[1]:
         own = Trait.JUMPS  # as in x == max(x); otherwise floats are almost never equal
     for inner in jaxprs_in_params(eqn.params):
-        own |= _union(_propagate(inner, [incoming] * len(inner.invars)))
+        own |= union(_propagate(inner, [incoming] * len(inner.invars)))
         if own & (Trait.KINKS | Trait.JUMPS) and not is_library_rule(eqn):
             own |= Trait.HIDDEN
     if is_library_rule(eqn) and Trait.JUMPS in own:
@@ -122,7 +127,8 @@ def _through(eqn: JaxprEqn, operands: list[Trait]) -> Trait:
     return incoming | own
 
 
-def _union(items: Sequence[Trait]) -> Trait:
+def union(items: Sequence[Trait]) -> Trait:
+    """Return the traits that any of the items has."""
     result = Trait.NONE
     for item in items:
         result |= item

@@ -30,6 +30,7 @@ class Distribution:
     fields: ClassVar[tuple[str, ...]] = ()
     settings: ClassVar[tuple[str, ...]] = ()
     is_defensive: ClassVar[bool] = False  # fitted to its target, and with tails heavier than it
+    is_smooth: ClassVar[bool] = False  # in its parameters, with no kink but at its support's ends
 
     def __init_subclass__(cls) -> None:
         keys = [jax.tree_util.GetAttrKey(name) for name in cls.fields]
@@ -155,12 +156,20 @@ class Distribution:
     def sample(self, key: jax.Array) -> PyTree:
         """Return one draw."""
         for_tails, for_rest = jax.random.split(as_key(key))
-        high, low = jax.random.bits(for_tails, (2, self.dimension), jnp.uint32)
-        return self.transform(signed_tails(high, low), for_rest)
+        stepped = [parameter for _, parameter in self.stepped_parameters()]
+        return self.transform(random_tails(for_tails, stepped, self.dimension), for_rest)
+
+
+@jax.jit(static_argnums=2)
+def random_tails(key: jax.Array, stepped: PyTree, dimension: int) -> jax.Array:
+    """Draw signed tails. A derivative of a simulator finds this call, and checks ``stepped``."""
+    return signed_tails(*jax.random.bits(key, (2, dimension), jnp.uint32))
 
 
 class Elementwise(Distribution):
     """Independent scalar components, one for each element of the broadcast parameters."""
+
+    is_smooth = True
 
     def _store_parameters(self, **parameters: Any) -> None:
         name = type(self).__name__

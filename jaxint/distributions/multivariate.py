@@ -88,6 +88,7 @@ class MultivariateNormal(Distribution):
     """
 
     fields = ("mean", "cov", "scale_tril")
+    is_smooth = True
     mean: jax.Array
     cov: Any
     scale_tril: Any

@@ -23,6 +23,7 @@ class Prepared(Distribution):
     """
 
     fields = ("source", "table")
+    is_smooth = True
     source: Any
     table: PyTree
 

@@ -14,13 +14,12 @@ from jaxint.core.bits import as_key
 from jaxint.core.block_sum import block_width
 from jaxint.core.compiling import compiled
 from jaxint.core.derivatives import inspected
-from jaxint.core.failure import Verdict, settle
+from jaxint.core.failure import IntegrationError, Verdict, settle
 from jaxint.core.status import Status, flag, gravest
 from jaxint.distributions.base import Distribution
 from jaxint.distributions.joint import as_distribution
 from jaxint.sampling import points as layout
 from jaxint.sampling.faults import explain_parameters
-from jaxint.sampling.guard import inspect_steps
 from jaxint.sampling.points import Plan, Points
 from jaxint.sampling.problem import Problem
 from jaxint.sampling.stream import block_footprint
@@ -60,12 +59,20 @@ def check_room(plan: Plan, dimension: int) -> None:
 
 @compiled(3, 4)
 def _sample(key: jax.Array, dist: Distribution, plan: Plan, n: int, throw: bool) -> Any:
-    def inspector(dist: Distribution, moving: list[bool], order: int) -> jax.Array:
-        return inspect_steps("sample", throw, dist, moving)
-
     points = Points.of(key, plan, dist.dimension)
     draws = collect(dist.prepared(n).transform, points, dist.dimension, n)
-    return inspected(draws, inspector, dist), _examine(dist).status != 0
+    return inspected(draws, partial(_refuse_steps, throw), dist), _examine(dist).status != 0
+
+
+def _refuse_steps(throw: bool, dist: Distribution, moving: list[bool], order: int) -> jax.Array:
+    marked = jax.tree.unflatten(jax.tree.structure(dist), moving)
+    names = [name for name, marks in marked.stepped_parameters() if any(jax.tree.leaves(marks))]
+    if names and throw:
+        raise IntegrationError(
+            f"jaxint: sample cannot differentiate with respect to {names[0]}: it moves the draws "
+            "by steps, so their gradient would be a wrong zero. Differentiate monte_carlo instead."
+        )
+    return jnp.float32(jnp.nan if names else 1)
 
 
 def _examine(dist: Distribution) -> Verdict:

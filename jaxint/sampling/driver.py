@@ -15,7 +15,7 @@ from jaxint.core.estimate import Estimate
 from jaxint.core.failure import settle
 from jaxint.core.status import Status, flag, gravest
 from jaxint.sampling import faults, probes
-from jaxint.sampling.gradients import Run, differentiable
+from jaxint.sampling.gradients.replay import Run, differentiable
 from jaxint.sampling.points import SOBOL_FROM, Plan
 from jaxint.sampling.problem import Problem
 from jaxint.sampling.stopping import Aim, stream_until
@@ -95,16 +95,17 @@ def _outcome(key: jax.Array, problem: Problem, seen: Survey, throw: bool) -> Out
     # The derivative is that of f alone, so it holds however the control's mean was written.
     problem = problem.uncontrolled()
     gather = partial(gathered, problem, readings)
-    replay = Run(problem, key, plan, gather("value"), gather("scale"), marks)
+    replay = Run(problem, key, plan, gather("value"), gather("replicates"), gather("scale"), marks)
+    method = str(plan) if problem.gradient == "auto" else f"{plan}, {problem.gradient} gradient"
     statuses = gather("status")
     errors = jax.tree.map(lambda e, s: jnp.where(s, jnp.inf, e), gather("error"), statuses)
     normalizer, result = (
         Estimate(
             value, error, plan.evals, gravest(*jax.tree.leaves(status)), replicates,
-            plan.dof, quantity, str(plan),
+            plan.dof, quantity, method,
         )
-        for value, error, status, replicates, quantity in zip(
-            differentiable(replay, throw), errors, statuses, gather("replicates"),
+        for value, replicates, error, status, quantity in zip(
+            *differentiable(replay, throw), errors, statuses,
             ("log normaliser", "log mean" if problem.log else "mean"), strict=True,
         )
     )  # fmt: skip

@@ -28,6 +28,7 @@ def monte_carlo(
     args: tuple[Any, ...] = (),
     method: str = "auto",
     gradient: str = "auto",
+    baseline: bool = True,
     rtol: Any = None,
     atol: Any = None,
     control: Any = None,
@@ -51,8 +52,9 @@ def monte_carlo(
         args: Further arguments of ``f``.
         method: ``"sobol"``, ``"iid"``, or ``"auto"``: Sobol' from 1,024 draws on, if ``dist`` has
             a quantile function.
-        gradient: ``"auto"`` gives the pathwise derivative where that is right, and else fails.
-            ``"pathwise"`` gives it unchecked.
+        gradient: ``"auto"`` gives the derivative of the true mean, across jumps and in discrete
+            parameters too. ``"pathwise"`` and ``"score"`` force that estimator, right or not.
+        baseline: Whether ``gradient="score"`` subtracts the mean of the other draws.
         rtol, atol: Stop once each 95% interval is within ``max(atol, rtol * abs(value))`` of the
             value. If ``n`` draws are not enough, it raises.
         control: A pair ``(g, mean_of_g)``, or a list of such pairs. ``g(x, *args)`` may return an
@@ -70,7 +72,8 @@ def monte_carlo(
     check_callable(f, "f")
     key, dist = as_key(key), as_distribution(dist)
     integrand = _integrand(f, dist, args, log)
-    problem = Problem(dist, integrand, None, "monte_carlo", False, log, _is_checked(gradient))
+    estimator = _estimator(gradient, baseline)
+    problem = Problem(dist, integrand, None, "monte_carlo", False, log, estimator)
     aim = aim_of(rtol, atol)
     problem, layout = _planned(key, problem, n, method, antithetic, control, args, aim)
     return estimate(key, problem, layout, throw, aim)
@@ -88,6 +91,7 @@ def importance(
     keep: bool = False,
     method: str = "auto",
     gradient: str = "auto",
+    baseline: bool = True,
     rtol: Any = None,
     atol: Any = None,
     control: Any = None,
@@ -112,7 +116,7 @@ def importance(
         normalized: Whether the target has mass one. By default a distribution has, and a function
             need not.
         keep: Whether to return the draws and their log weights.
-        method, gradient, rtol, atol, antithetic, log, throw: As for ``monte_carlo``.
+        method, gradient, baseline, rtol, atol, antithetic, log, throw: As for ``monte_carlo``.
         control: Likewise, with the means taken under ``target``.
 
     Examples:
@@ -127,8 +131,8 @@ def importance(
     target = target_of(target, proposal, args)
     integrand = None if f is None else _integrand(f, proposal, args, log)
     self_normalized = isinstance(target, Closure) if normalized is None else not normalized
-    checked = _is_checked(gradient)
-    problem = Problem(proposal, integrand, target, "importance", self_normalized, log, checked)
+    estimator = _estimator(gradient, baseline)
+    problem = Problem(proposal, integrand, target, "importance", self_normalized, log, estimator)
     aim = aim_of(rtol, atol)
     if keep and aim is not None:
         raise ValueError(
@@ -169,6 +173,9 @@ def _integrand(f: Callable[..., Any], dist: Any, args: tuple[Any, ...], log: boo
     return closure
 
 
-def _is_checked(gradient: str) -> bool:
-    choice(gradient, "gradient", ("auto", "pathwise"))
-    return gradient == "auto"
+def _estimator(gradient: str, baseline: bool) -> str:
+    choice(gradient, "gradient", ("auto", "pathwise", "score"))
+    choice(baseline, "baseline", (True, False))
+    if not baseline and gradient != "score":
+        raise ValueError("jaxint: baseline=False is an option of gradient='score'. Pass that too.")
+    return gradient if baseline else "raw score"

@@ -53,6 +53,8 @@ class Problem:
     ``f`` returns logs and the log of the mean is wanted. With a ``control``, the values are a pair:
     ``f`` less the control's correction, and that correction. ``for_derivatives(key, problem,
     which of its leaves move)`` may return the same problem with a ``dist`` that suits those better.
+    Where the draws are stored, ``outline`` is a problem with the same influences whose draws can
+    move, on which to find the jumps.
     """
 
     dist: Distribution
@@ -61,9 +63,10 @@ class Problem:
     caller: str = field(metadata={"static": True})
     self_normalized: bool = field(default=False, metadata={"static": True})
     log: bool = field(default=False, metadata={"static": True})
-    checks_gradient: bool = field(default=True, metadata={"static": True})
+    gradient: str = field(default="auto", metadata={"static": True})
     control: Any = None
     for_derivatives: Any = field(default=None, metadata={"static": True})
+    outline: Any = None
 
     def prepared(self, draws: int) -> "Problem":
         """Do the set-up that pays off over this many draws."""

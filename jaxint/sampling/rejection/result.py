@@ -118,13 +118,13 @@ def _refuse(name: str, throw: bool, *_: Any) -> jax.Array:
 
 def _log_normalizer(draws: Draws) -> Estimate:
     (key, problem, _), own = draws.source, draws.summary.log_normalizer
-    value = scores.log_normalizer(key, draws.stored, problem, own.value, draws.throw)
-    return replace(own, value=value * draws.summary.trust)
+    own = scores.log_normalizer(key, draws.stored, problem, own, draws.throw)
+    return replace(own, value=own.value * draws.summary.trust)
 
 
 def _expect(f: Closure, throw: bool, draws: Draws) -> Estimate:
     key, problem, _ = draws.source
-    result = scores.mean(key, draws.stored, problem, f, throw)
+    result = scores.mean(key, draws.stored, problem, draws.summary.log_normalizer.value, f, throw)
     return _answering_for(result, draws.summary.trust, draws.status)
 
 

@@ -6,7 +6,7 @@ present value. Those weights are all one, and their derivatives are the scores.
 
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from jaxint.core.failure import IntegrationError, settle
 from jaxint.distributions.base import Distribution
 from jaxint.sampling import faults
 from jaxint.sampling.driver import run
+from jaxint.sampling.gradients.replay import WANTS_REPLICATES
 from jaxint.sampling.points import REPLICATES, Plan
 from jaxint.sampling.problem import Problem
 
@@ -66,63 +67,90 @@ class _Listed(Distribution):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class _Powered:
-    """The log of a power of the target."""
+    """The log of a power of the target over its mass."""
 
     target: Any
     power: float = field(metadata={"static": True})
+    log_mass: Any = 0.0
 
     def __call__(self, x: PyTree) -> jax.Array:
         target = self.target
-        return self.power * (target.log_prob(x) if isinstance(target, Distribution) else target(x))
+        log_density = target.log_prob(x) if isinstance(target, Distribution) else target(x)
+        return self.power * (log_density - self.log_mass)
 
 
-def _scored(key: jax.Array, draws: _Listed, target: Any, f: Any, throw: bool) -> Any:
-    """Return an estimate whose derivatives are the true ones."""
-    n = draws.plan.draws
+class _Origin(NamedTuple):
+    """Draws, and what they came from."""
+
+    key: jax.Array
+    draws: _Listed
+    target: Any
+    proposal: Distribution
+    log_mass: jax.Array
+
+    @classmethod
+    def of(cls, key: jax.Array, draws: PyTree, source: Problem, log_mass: Any) -> "_Origin":
+        listed = _Listed(draws, None, source.dist.may_repeat)
+        return cls(key, listed, source.target, *lax.stop_gradient((source.dist, log_mass)))
+
+
+def _scored(throw: bool, origin: _Origin, f: Any) -> Any:
+    """Return an estimate whose derivatives are the true ones. Jumps are met by the proposal."""
+    draws, target, n = origin.draws, origin.target, origin.draws.plan.draws
     # A covariance about the sample's own mean is short by one part in n.
     power = 1.0 if f is None else n / max(n - 1, 1)
-    density = _Powered(target.prepared(1) if isinstance(target, Distribution) else target, power)
+    target = target.prepared(1) if isinstance(target, Distribution) else target
+    density = _Powered(target, power)
     dist = lax.stop_gradient(_Listed(draws.draws, density, draws.is_discrete))
-    problem = Problem(dist, f, density, "rejection", self_normalized=True)
-    return run(key, problem, draws.plan, throw).estimate
+    outline = Problem(origin.proposal, f, _Powered(target, 1.0, origin.log_mass), "rejection", True)
+    problem = Problem(dist, f, density, "rejection", True, outline=outline)
+    return run(origin.key, problem, draws.plan, throw).estimate
+
+
+def _attached(throw: bool, own: Estimate, origin: _Origin, f: Closure | None) -> Estimate:
+    """Give a mean of ``f``, or without one the log normaliser, its derivatives."""
+    value, replicates = with_derivatives(
+        (own.value, own.replicates), partial(_read, throw), (origin, f)
+    )
+    return replace(own, value=value, replicates=replicates)
+
+
+def _read(throw: bool, args: tuple[_Origin, Closure | None]) -> tuple[PyTree, PyTree]:
+    result = _scored(throw, *args)
+    result = result.log_normalizer if args[1] is None else result
+    return result.value, result.replicates
 
 
 def log_normalizer(
-    key: jax.Array, draws: PyTree, source: Problem, value: jax.Array, throw: bool
-) -> jax.Array:
+    key: jax.Array, draws: PyTree, source: Problem, own: Estimate, throw: bool
+) -> Estimate:
     """Give the log normaliser its derivatives."""
-    args = key, _Listed(draws, None, source.dist.may_repeat), source.target
-    return with_derivatives(value, partial(_log_mass, throw), args)
+    origin = _Origin.of(key, draws, source, own.value)
+    # The value has no replicates, but its gradient has.
+    stand_ins = jnp.full(origin.draws.plan.replicates, own.value)
+    result = _attached(throw, replace(own, replicates=stand_ins), origin, None)
+    return result if WANTS_REPLICATES.value else replace(result, replicates=None)
 
 
-def _log_mass(throw: bool, args: Any) -> jax.Array:
-    key, draws, target = args
-    return _scored(key, draws, target, None, throw).log_normalizer.value
-
-
-def mean(key: jax.Array, draws: PyTree, source: Problem, f: Closure, throw: bool) -> Estimate:
+def mean(
+    key: jax.Array, draws: PyTree, source: Problem, log_mass: jax.Array, f: Closure, throw: bool
+) -> Estimate:
     """Average ``f`` over the draws. The target is evaluated only for a derivative."""
+    moves = is_traced((key, draws, source.target, f))
     dist = _Listed(draws, None, source.dist.may_repeat)
-    args, plan = (key, dist, source.target, f), dist.plan
-    problem = Problem(dist, f, None, "Draws.expect")
-    moves = is_traced(args)
+    problem, plan = Problem(dist, f, None, "Draws.expect"), dist.plan
     problem = lax.stop_gradient(problem) if moves else problem
     outcome = run(key, problem, plan, throw)
     result = Estimate(*(getattr(outcome.estimate, each.name) for each in fields(Estimate)))
     result = replace(result, method=f"rejection, {plan.draws:,} draws")
     if moves:
-        value = with_derivatives(result.value, partial(_mean, throw), args)
+        result = _attached(throw, result, _Origin.of(key, draws, source, log_mass), f)
         if plan.draws == 1:
-            value = inspected(value, partial(_needs_two, throw), source.target)
-        result = replace(result, value=value)
+            value = inspected(result.value, partial(_needs_two, throw), source.target)
+            result = replace(result, value=value)
     return settle(
         result, outcome.suspect, faults.examine, (key, problem, plan, outcome.findings), throw
     )
-
-
-def _mean(throw: bool, args: Any) -> PyTree:
-    key, draws, target, f = args
-    return _scored(key, draws, target, f, throw).value
 
 
 def _needs_two(throw: bool, *_: Any) -> jax.Array:

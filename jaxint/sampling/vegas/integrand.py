@@ -20,6 +20,7 @@ class Cells(Distribution):
     """A map whose draws are pairs: a point, and the volume that it stands for."""
 
     fields = ("map",)
+    is_smooth = True
     map: Separable
 
     def __init__(self, map: Separable) -> None:

@@ -1,0 +1,1 @@
+"""Derivatives of sampled answers: pathwise, by scores, and across jumps."""

@@ -1,0 +1,216 @@
+"""Paths through the draws, along which the edges of an integrand are met.
+
+In normal scores, a line along one direction passes each point with a known density, and so does a
+great circle round it. A line meets a flat edge once, so Sobol' points make short work of that. The
+circles meet whatever runs along the lines. An edge is shared between the two by how steeply each
+kind crosses it, which keeps every weight bounded.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxint.core.arrays import PyTree, dot, working_dtype
+from jaxint.core.bits import signed_tails
+from jaxint.core.splitmix import splitmix
+from jaxint.core.vectorize import over_last_axes
+from jaxint.distributions.gaussian import normal_quantile
+from jaxint.distributions.steps import stepped_coordinates
+from jaxint.sampling import sobol
+from jaxint.sampling.gradients.reading import Reader, Sides
+from jaxint.sampling.gradients.subject import Charted, Subject
+from jaxint.sampling.points import Plan, Points, indices, spare_points
+from jaxint.sampling.problem import Answer
+
+CELLS = 12
+_PURPOSE = 104
+_PILOTS = 32
+_CIRCLE_SHARE = 0.002  # lines take an edge until its normal is about 75 degrees from them
+DRAWS_PER_PATH = 16
+_DRAWS_PER_SEGMENT = 128
+MOST_SEGMENTS = 256
+
+
+class Path(NamedTuple):
+    """A line or a circle, with the uniforms that place its grid and choose one crossing."""
+
+    tails: jax.Array  # of the draw that it passes through
+    key: jax.Array
+    along: jax.Array  # that draw's score along the lines' direction
+    across: jax.Array  # the rest of its scores, above the velocities at it
+    is_circle: jax.Array
+    segment: jax.Array
+    offset: jax.Array
+    choice: jax.Array
+
+
+def each(
+    function: Callable[..., PyTree], batch: tuple[int, ...], *trees: Any, **options: bool
+) -> Any:
+    """Apply a function of pytrees to each path of a block."""
+    leaves, structure = jax.tree.flatten(trees)
+    return over_last_axes(lambda *xs: function(*structure.unflatten(xs)), leaves, batch, **options)
+
+
+def _tails(z: jax.Array) -> jax.Array:
+    sign = jnp.where(z > 0, -1, 1).astype(z.dtype)
+    return sign / 2 * lax.erfc(sign * z * -math.sqrt(0.5))
+
+
+class Layout(NamedTuple):
+    """The kinds and the number of paths. A point of a path is its *spot*.
+
+    A spot holds the score along the lines, the angle on a circle, and a step along each spare
+    velocity. The spares show how steeply other circles through it would cross an edge.
+    """
+
+    charted: Charted
+    slides: np.ndarray  # which coordinates
+    has_lines: bool
+    has_circles: bool
+    spares: int
+    plan: Plan  # of the paths
+
+    @classmethod
+    def of(cls, charted: Charted, dist: Any, plan: Plan, order: int) -> "Layout | None":
+        """Return the paths for a run of this plan, or None if nothing can slide."""
+        slides, notes = ~stepped_coordinates(dist), charted.notes
+        has_circles = slides.sum() > 1 or notes.has_noise
+        has_lines = slides.sum() == 1 or (slides.sum() > 1 and not notes.has_while)
+        if not (has_lines or has_circles):
+            return None
+        length = max(plan.length // (DRAWS_PER_PATH if has_circles else _DRAWS_PER_SEGMENT), 1)
+        length = 1 << min(length, length if has_circles else MOST_SEGMENTS).bit_length() - 1
+        spares = has_circles * (1 if order == 1 else 3)  # or the variance would be infinite
+        is_sobol = plan.is_sobol and 2 + len(slides) * (2 + spares) <= sobol.MAX_DIMENSION
+        paths = Plan(is_sobol, length * plan.replicates, plan.replicates)
+        return cls(charted, slides, bool(has_lines), bool(has_circles), int(spares), paths)
+
+    @property
+    def kinds(self) -> int:
+        """The number of paths through each draw."""
+        return self.has_lines + self.has_circles
+
+    @property
+    def segments(self) -> int:
+        """With one coordinate all lines are the same, so each path takes a part of it."""
+        return 1 if self.has_circles else self.plan.length
+
+    def block(self, key: jax.Array, direction: jax.Array, start: Any, width: int) -> Path:
+        """Return paths by (kind and replicate, index)."""
+        size, vectors = len(self.slides), 1 + self.has_circles + self.spares
+        points = Points.of(key, self.plan, 2 + size * vectors, _PURPOSE).block(start, width)
+
+        def path(tails: jax.Array, key: jax.Array, is_circle: Any, segment: Any) -> Path:
+            z = normal_quantile(tails[2:]).reshape(vectors, size)
+            along = jnp.sum(z * direction[None], 1)
+            choice, offset = tails[:2] + 0.5
+            across = z - along[:, None] * direction[None]
+            return Path(
+                tails[2 : 2 + size], key, along[0], across, is_circle, segment, offset, choice
+            )
+
+        kinds = [False] * self.has_lines + [True] * self.has_circles
+        batch = self.plan.replicates * len(kinds), width
+        is_circle = jnp.broadcast_to(np.repeat(kinds, self.plan.replicates)[:, None], batch)
+        segment = jnp.broadcast_to(indices(start, width) % np.uint32(self.segments), batch)
+        both = (jnp.concatenate([x] * len(kinds), -2) for x in points)
+        return each(path, batch, *both, is_circle, segment.astype(working_dtype()))
+
+    def grid(self, path: Path, index: Any) -> jax.Array:
+        """Return the place of a node, of which there are ``CELLS + 1``."""
+        share = jnp.clip((index - path.offset) / (CELLS - 1), 0, 1)
+        reach = 6.2 if working_dtype() == np.float32 else 8.2
+        u = (path.segment + share) * (2 / self.segments) - 1
+        on_line = u * (2.9 + (reach - 2.9) * u * u) + 0.0137  # no node is at a round number
+        return jnp.where(path.is_circle, 2 * math.pi * share, on_line)
+
+    def density(self, path: Path, s: jax.Array) -> jax.Array:
+        """Return the density of the draws along a path."""
+        on_line = jnp.exp(-s * s / 2) / math.sqrt(2 * math.pi)
+        return jnp.where(path.is_circle, 1 / (2 * math.pi), on_line)
+
+    def heading(self, path: Path) -> jax.Array:
+        """Return how a spot changes along the path."""
+        return (np.arange(2 + self.spares) == path.is_circle).astype(working_dtype())
+
+    def spot(self, path: Path, s: jax.Array) -> jax.Array:
+        """Return the spot at a place on the path."""
+        is_held = (np.arange(2 + self.spares) == 0) & path.is_circle
+        return jnp.where(is_held, path.along, s * self.heading(path))
+
+    def share(self, path: Path, slopes: jax.Array) -> Any:
+        """Return the path's share of an edge, from the level's slope in each part of the spot."""
+        if not self.has_circles:
+            return 1.0
+        largest = lax.stop_gradient(jnp.abs(slopes).max())
+        weights = np.array([1] + [_CIRCLE_SHARE] * (1 + self.spares), slopes.dtype)
+        powers = weights * (slopes / jnp.where(largest > 0, largest, 1)) ** 4
+        own = jnp.where(path.is_circle, (1 + self.spares) * powers[1], powers[0])
+        return own / jnp.where(largest > 0, powers.sum(), 1)
+
+
+class Ground(NamedTuple):
+    """A subject, to be read along paths."""
+
+    layout: Layout
+    subject: Subject
+    direction: jax.Array
+
+    def at(
+        self, path: Path, spot: jax.Array, sides: Sides = None, is_sliding: bool = True
+    ) -> tuple[tuple[Answer, jax.Array], jax.Array]:
+        """Return the influence and the levels at a spot, and whether the point counts."""
+        layout, subject = self.layout, self.subject
+        mix = [jnp.cos(spot[1]), jnp.sin(spot[1]), *spot[2:]] if layout.has_circles else []
+
+        def noise(bits: jax.Array) -> jax.Array:
+            """Equal bits give equal paths, so a simulator may use a key twice."""
+            high = bits >> 32 if bits.dtype.itemsize == 8 else bits
+            seed = high.astype(np.uint32), bits.astype(np.uint32)
+            scores = (normal_quantile(signed_tails(*splitmix(seed, i))) for i in range(len(mix)))
+            return _tails(sum(weight * z for weight, z in zip(mix, scores, strict=True)))
+
+        z = spot[0] * self.direction + sum(weight * path.across[i] for i, weight in enumerate(mix))
+        tails = (
+            _tails(z) if layout.slides.all() else jnp.where(layout.slides, _tails(z), path.tails)
+        )
+        reader = Reader(noise, is_sliding)
+        terms, levels = layout.charted.read(reader, subject, tails, path.key, sides)
+        terms, counts, _ = subject.problem.screen(terms)
+        shares, odds = subject.problem.influence(terms, subject.answer), subject.odds(tails)
+        return (jax.tree.map(lambda x: jnp.where(counts, x * odds, 0), shares), levels), counts
+
+
+def direction_of(layout: Layout, subject: Subject, key: jax.Array) -> jax.Array:
+    """Return the direction that is closest to the normals of the edges near some spare draws."""
+    dtype, slides = working_dtype(), layout.slides
+    if slides.sum() == 1 or not layout.has_lines:
+        return jnp.asarray(slides * layout.has_lines, dtype)
+    tails, keys = spare_points(key, np.arange(_PILOTS), len(slides))
+
+    def levels(z: jax.Array, key: jax.Array) -> jax.Array:
+        return layout.charted.read(Reader(None, True), subject, _tails(z), key)[1]
+
+    found, pull_back = jax.vjp(lambda z: jax.vmap(levels)(z, keys), normal_quantile(tails))
+    moves = np.array(layout.charted.chart.moves or [True])[None]
+    gaps = jnp.abs(found) / jnp.nanstd(found, 0, keepdims=True)
+    gaps = jnp.where(moves & (gaps < jnp.inf), gaps, jnp.inf)
+    is_nearest = np.arange(moves.size)[None] == jnp.argmin(gaps, 1)[:, None]
+    normals = pull_back(is_nearest.astype(dtype))[0] * slides[None]
+    weights = 1 / (1 + gaps.min(1, keepdims=True) ** 2)
+    normals = _unit(normals) * weights
+    first = normals[jnp.argmax(jnp.sum(normals * normals, 1))]
+    return lax.fori_loop(0, 6, lambda _, d: _unit(dot(dot(normals, d), normals)), first)
+
+
+def _unit(vectors: jax.Array) -> jax.Array:
+    """Normalise along the last axis; what cannot be becomes zero."""
+    vectors = vectors / jnp.abs(vectors).max(-1, keepdims=True)
+    vectors = vectors * lax.rsqrt(jnp.sum(vectors * vectors, -1, keepdims=True))
+    return jnp.where(jnp.isfinite(vectors), vectors, 0)

@@ -1,0 +1,194 @@
+"""Choosing one crossing of each path at random, with a known chance, and closing in on it.
+
+A grid cuts the path into cells and one is drawn, the likelier the more it seems to hold. That cell
+is split, by Newton's method on a level where possible, and one part is drawn, and so on.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxint.core.arrays import PyTree, working_dtype
+from jaxint.core.batching import any_lane, select
+from jaxint.core.structure import Trait
+from jaxint.sampling.gradients.paths import CELLS, Ground, Path, each
+
+_MOST_SPLITS = 64
+_NEWTON_SPLITS = 8  # after so many, every other split is a halving
+_BLIND_SPLITS = 4  # of a path that shows no sign of an edge
+_FLAT_EDGE = 0.05  # the score of an edge across which no step shows, where a usual step has one
+
+
+def resolution() -> float:
+    """Return the width of a final bracket, in normal scores."""
+    return 2.0**-13 if working_dtype() == np.float32 else 2.0**-30
+
+
+class Node(NamedTuple):
+    """What is known at one place on a path. The height is the influence as one number."""
+
+    s: jax.Array
+    levels: jax.Array
+    slopes: jax.Array
+    height: jax.Array
+    rise: jax.Array
+
+
+class Bracket(NamedTuple):
+    """A part of a path, the chance that it was chosen, and a uniform that is yet to be used."""
+
+    left: Node
+    right: Node
+    chance: jax.Array
+    choice: jax.Array
+
+    @property
+    def width(self) -> jax.Array:
+        """The length of the part."""
+        return self.right.s - self.left.s
+
+    @property
+    def flips(self) -> jax.Array:
+        """Which levels have different signs at the two ends."""
+        a, b = self.left.levels, self.right.levels
+        return (a > 0) & (b <= 0) | (a <= 0) & (b > 0)
+
+    @property
+    def waves(self) -> jax.Array:
+        """Which levels are too steep for their size not to have crossed zero more than once."""
+        slope = jnp.minimum(jnp.abs(self.left.slopes), jnp.abs(self.right.slopes))
+        return self.width * slope > 1.5 * (jnp.abs(self.left.levels) + jnp.abs(self.right.levels))
+
+
+class _State(NamedTuple):
+    bracket: Bracket
+    last: Node
+    score: jax.Array  # of the cell that was chosen
+    total: jax.Array  # of all the cells
+    following: jax.Array  # the place to look next
+    is_open: jax.Array
+
+
+def in_units(ground: Ground, shares: PyTree) -> jax.Array:
+    """Return influences as one real vector, each against its usual size."""
+    pairs = zip(jax.tree.leaves(shares), jax.tree.leaves(ground.subject.scale), strict=True)
+    flat = [jnp.ravel(x / jnp.where((unit > 0) & (unit < jnp.inf), unit, 1)) for x, unit in pairs]
+    return jnp.concatenate(
+        [y for x in flat for y in ([x.real, x.imag] if x.dtype.kind == "c" else [x])]
+    )
+
+
+def _node(ground: Ground, path: Path, s: jax.Array) -> Node:
+    def look(spot: jax.Array) -> tuple[jax.Array, jax.Array]:
+        shares, levels = ground.at(path, spot)[0]
+        flat = in_units(ground, shares)
+        # Uneven factors, so that no two steps cancel.
+        blend = np.random.default_rng(0).uniform(0.5, 1.5, flat.shape) / len(flat)
+        return levels, jnp.sum(flat * blend.astype(flat.dtype))
+
+    spot, heading = ground.layout.spot(path, s), ground.layout.heading(path)
+    (levels, height), (slopes, rise) = jax.jvp(look, (spot,), (heading,))
+    return Node(s, levels, *(jnp.where(jnp.isfinite(x), x, 0) for x in (slopes, height, rise)))
+
+
+def _signs(ground: Ground, bracket: Bracket) -> jax.Array:
+    """Count the signs that a moving edge lies in a part of a path."""
+    left, right, width = bracket.left, bracket.right, bracket.width
+    moves = np.array(ground.layout.charted.chart.moves or [False])
+    ahead = (left.levels + width * left.slopes > 0) != (left.levels > 0)
+    behind = (right.levels - width * right.slopes > 0) != (right.levels > 0)
+    crosses = bracket.flips | bracket.waves
+    # Any switch can make another level leap, and so hide that it has been through zero.
+    leaps = jnp.sum(crosses, dtype=width.dtype)
+    may_cross = ahead & behind | (ahead | behind) & (leaps > 0)
+    signs = jnp.sum(jnp.where(crosses, 1, 0.25 * may_cross) * moves, dtype=width.dtype)
+    signs += 0.25 * (jnp.sum(crosses & ~moves) > 1)
+    return signs + 1e-3 * (Trait.JUMPS in ground.layout.charted.notes.hidden)
+
+
+def _score(ground: Ground, path: Path, left: Node, right: Node) -> jax.Array:
+    """Guess what a part of a path adds to the derivative. Any positive guess leaves no bias."""
+    part = Bracket(left, right, left.s, left.s)
+    signs, width = _signs(ground, part), part.width
+    step = jnp.abs(right.height - left.height - width * (left.rise + right.rise) / 2)
+    inner = jnp.clip(0, left.s + width / 4, right.s - width / 4)
+    guess = _FLAT_EDGE * signs + jnp.where(signs > 0, jnp.minimum(step, 1e12), 0)
+    return ground.layout.density(path, inner) * (guess + 1e-20 * width)
+
+
+def _draw(choice: jax.Array, own: jax.Array, total: jax.Array) -> tuple[jax.Array, ...]:
+    """Take an option by its share. Also return the chance of that outcome, and a fresh uniform."""
+    share = jnp.where(total > 0, own / total, 1)
+    is_taken = (choice < share) | (share >= 1)
+    chance = jnp.where(is_taken, share, 1 - share)
+    return is_taken, chance, jnp.where(is_taken, choice, choice - share) / chance
+
+
+def _scan(ground: Ground, turn: jax.Array, path: Path, state: _State, node: Node) -> _State:
+    """Offer one more cell. The first node only starts the grid."""
+    last = select(turn == 0, node, state.last)
+    score = jnp.where(turn == 0, 0, _score(ground, path, last, node))
+    total = state.total + score
+    is_taken, _, choice = _draw(state.bracket.choice, score, total)
+    ends, score = select(is_taken, ((last, node), score), (state.bracket[:2], state.score))
+    bracket = Bracket(*ends, jnp.where(total > 0, score / total, 1), choice)
+    return _State(bracket, node, score, total, ground.layout.grid(path, turn + 1), state.is_open)
+
+
+def _split(ground: Ground, turn: jax.Array, path: Path, state: _State, node: Node) -> _State:
+    left, right, chance, choice = state.bracket
+    first = _score(ground, path, left, node)
+    is_first, own, choice = _draw(choice, first, first + _score(ground, path, node, right))
+    chosen = Bracket(*select(is_first, (left, node), (node, right)), chance * own, choice)
+    return state._replace(bracket=select(state.is_open, chosen, state.bracket))
+
+
+def _aim(ground: Ground, splits: jax.Array, state: _State) -> _State:
+    """Aim just past a level's root, so that the bracket closes from both sides."""
+    bracket, least = state.bracket, resolution()
+    left, right, flips = bracket.left, bracket.right, bracket.flips
+
+    def distance(node: Node, sign: int) -> jax.Array:
+        steps = -sign * node.levels / node.slopes
+        return jnp.where(flips & (steps >= 0), steps, jnp.inf).min()
+
+    ahead, behind = distance(left, 1), distance(right, -1)
+    newton = jnp.where(ahead < behind, left.s + ahead + least / 2, right.s - behind - least / 2)
+    is_useful = (left.s < newton) & (newton < right.s) & (jnp.sum(flips) <= 6)
+    is_useful &= ~bracket.waves.any() & ((splits < _NEWTON_SPLITS) | (splits % 2 == 1))
+    is_open = (bracket.width > 1.5 * least) & (
+        (_signs(ground, bracket) > 0) | (splits < _BLIND_SPLITS)
+    )
+    following = jnp.where(is_useful, newton, left.s + bracket.width / 2)
+    return state._replace(following=following, is_open=is_open & state.is_open)
+
+
+def search(ground: Ground, paths: Path) -> Bracket:
+    """Return a bracket for each path of a block. One that is still wide holds no edge."""
+    batch, dtype = paths.choice.shape, working_dtype()
+
+    def start(path: Path) -> _State:
+        zero, levels = jnp.zeros((), dtype), jnp.zeros(len(ground.layout.charted.chart.moves) or 1)
+        node = Node(zero, levels.astype(dtype), levels.astype(dtype), zero, zero)
+        first = ground.layout.grid(path, 0)
+        return _State(Bracket(node, node, zero, path.choice), node, zero, zero, first, zero == 0)
+
+    def step(carry: tuple[jax.Array, _State]) -> Any:
+        turn, state = carry
+        nodes = each(partial(_node, ground), batch, paths, state.following)
+
+        def advance(update: Any) -> _State:
+            return each(partial(update, ground, turn), batch, paths, state, nodes)
+
+        state = lax.cond(turn <= CELLS, partial(advance, _scan), partial(advance, _split))
+        aim = partial(each, partial(_aim, ground, turn - CELLS), batch)
+        return turn + 1, lax.cond(turn >= CELLS, aim, lambda state: state, state)
+
+    def goes_on(carry: tuple[jax.Array, _State]) -> jax.Array:
+        return (carry[0] <= CELLS + _MOST_SPLITS) & any_lane(carry[1].is_open.any())
+
+    return lax.while_loop(goes_on, step, (jnp.int32(0), each(start, batch, paths)))[1].bracket
