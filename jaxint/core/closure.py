@@ -181,7 +181,22 @@ def trace(
         column.append(literal.val)
     program = _PROGRAMS.setdefault((key, outputs[0]), Program(code, outputs[0], slots))
     packed = {dtype.name: np.array(values, dtype) for dtype, values in by_dtype.items()}
+    if IS_NESTED.value:
+        _show_fixed_work(closed, arguments)
     return Closure(program, list(closed.consts), arguments, packed)
+
+
+def _show_fixed_work(closed: Any, arguments: list[Any]) -> None:
+    """Repeat what a function does without its point, for an enclosing integral to see.
+
+    A choice made there is a jump in that integral's variable. XLA drops the unused results.
+    """
+    jaxpr = closed.jaxpr
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *arguments], strict=False))
+    for eqn in jaxpr.eqns:
+        if not eqn.effects and all(isinstance(v, Literal) or v in values for v in eqn.invars):
+            operands = [v.val if isinstance(v, Literal) else values[v] for v in eqn.invars]
+            values.update(zip(eqn.outvars, bind(eqn, *operands), strict=True))
 
 
 def trace_log_density(function: Callable[..., Any], point: PyTree, args: Any, name: str) -> Closure:

@@ -54,7 +54,7 @@ class Problem:
     ``f`` less the control's correction, and that correction. ``for_derivatives(key, problem,
     which of its leaves move)`` may return the same problem with a ``dist`` that suits those better.
     Where the draws are stored, ``outline`` is a problem with the same influences whose draws can
-    move, on which to find the jumps.
+    slide, on which to find the jumps, and the relative error of its weights.
     """
 
     dist: Distribution

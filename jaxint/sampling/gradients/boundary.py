@@ -86,7 +86,7 @@ class Edges(NamedTuple):
 
         # A NaN on a path that is not used would still reach the gradient, as zero times NaN.
         def stand_in(x: jax.Array) -> jax.Array:
-            some = x.reshape(*x.shape[:-2], -1)[..., jnp.argmax(is_used)]
+            some = x.reshape(*x.shape[:-2], is_used.size)[..., jnp.argmax(is_used)]
             return jnp.where(jnp.broadcast_to(is_used, x.shape), x, some[..., None, None])
 
         paths, crossings = jax.tree.map(stand_in, (paths, crossings))

@@ -52,7 +52,8 @@ class Notes:
     has_jumps: bool = False  # a moving switch may be more than a kink
     has_poles: bool = False  # or another way in which a kink or a zero makes a jump
     has_roots: bool = False  # which make a kink of a zero
-    has_noise: bool = False  # the function draws numbers from its key
+    uses_key: bool = False
+    has_noise: bool = False  # it draws continuous variates from the key, which can slide
     has_while: bool = False
     drops_rules: bool = False
     hidden: Trait = Trait.NONE  # what may happen where there is no level to read
@@ -106,6 +107,7 @@ def _step(
         return Step(eqn, "hold"), [operands[0] & ~Trait.MOVES]
     if Trait.RANDOM not in incoming:
         return Step(eqn, "apply"), [incoming] * len(eqn.outvars)
+    notes.uses_key |= Trait.BITS in incoming
     if Trait.BITS in incoming and (action := _noise(eqn, operands, notes)):
         notes.has_noise = True
         return Step(eqn, action), [incoming | Trait.SLIDES]

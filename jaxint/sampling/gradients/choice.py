@@ -41,11 +41,10 @@ class Choices:
     """The two series of one run's derivatives: over its own points, and across edges."""
 
     def __init__(self, replay: Replay, rim: Rim, plan: Plan, throw: bool) -> None:
-        shapes = partial(jax.tree.map, lambda x: jax.typeof(jnp.asarray(x)))
-        self.inner, self.outer = shapes((replay.subject, rim.subject))
+        self.outer = jax.tree.map(_shape, rim.subject)
         self.plan, self.throw = Plan(plan.is_sobol, plan.draws, plan.replicates), throw
-        self.problem, self.footprint = self.inner.problem, replay.subject.problem.footprint()
-        self.footprint = block_footprint(self.footprint, plan)
+        self.problem = jax.tree.map(_shape, replay.subject.problem)
+        self.footprint = block_footprint(replay.subject.problem.footprint(), plan)
         self.is_outlined = replay.subject is not rim.subject
         self.findings: dict[Any, _Finding] = {}
 
@@ -105,6 +104,11 @@ class Choices:
         return _Finding(charted, edges, refusal=next(iter(refusals), None))
 
 
+def _shape(leaf: Any) -> jax.ShapeDtypeStruct:
+    kind = jax.typeof(leaf)
+    return jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
+
+
 def _steps_move(moving: Subject) -> bool:
     return any(jax.tree.leaves([marks for _, marks in moving.problem.dist.stepped_parameters()]))
 
@@ -123,7 +127,7 @@ def _keeps_support(dist: Distribution, moving: Distribution) -> bool:
 def _across(edges: Edges, rim: Rim, start: Any, width: int) -> Any:
     subject = rim.subject._replace(steady=None) if edges.moving.steady is None else rim.subject
     length = edges.layout.plan.length
-    is_cut_short = rim.count is not None and edges.layout.has_circles
+    is_cut_short = rim.count is not None and not edges.layout.is_one_line
     count = jnp.minimum(rim.count, length) if is_cut_short else length
     return edges(subject, rim.key, count, start, width)
 

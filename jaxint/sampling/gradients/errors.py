@@ -103,24 +103,30 @@ def _gradient(pull_back: Any, estimate: Estimate, rows: jax.Array) -> Estimate:
     names = series_names(jax.make_jaxpr(pull_back)(rows).jaxpr)
     count = len(rows) - 1
     slopes = jax.vmap(pull_back)(jnp.eye(len(rows), dtype=rows.dtype))
-    value, replicates, error, status = _summary(slopes, estimate.status, 1.0 * estimate.evals)
+    value, replicates, error, status = _summary(slopes, estimate)
     method = f"{' + '.join(sorted(names)) or 'no dependence'}; {estimate.method}"
     return Estimate(value, error, estimate.evals, status, replicates, count - 1, "gradient", method)
 
 
 @jax.jit
-def _summary(slopes: PyTree, status: jax.Array, evals: Any) -> tuple[PyTree, ...]:
+def _summary(slopes: PyTree, estimate: Estimate) -> tuple[PyTree, ...]:
     """Return the gradient, its replicates, its error and its status, from rows of gradients."""
     value = jax.tree.map(lambda rows: rows[0], slopes)
     replicates = jax.tree.map(lambda rows: jnp.moveaxis(rows[1:], 0, -1), slopes)
     leaves, structure = jax.tree.flatten(replicates)
-    errors, statuses = zip(*(_error(leaf, evals) for leaf in leaves), strict=True)
+    status, evals = estimate.status, 1.0 * estimate.evals
+    # What the value's error allows for beyond its replicates, the gradient's does in proportion.
+    shown = jnp.var(estimate.replicates) / max(len(estimate.replicates) - 1, 1)
+    size = 1 if estimate.quantity.startswith("log") else jnp.abs(estimate.value)
+    hidden = jnp.nan_to_num(jnp.sqrt(jnp.maximum(estimate.error**2 - shown, 0)) / size)
+    hidden = jnp.minimum(hidden, 64 / evals)
+    errors, statuses = zip(*(_error(leaf, 4 / evals, hidden) for leaf in leaves), strict=True)
     statuses = tuple(jnp.maximum(own, status) for own in statuses)
     errors = tuple(jnp.where(s, jnp.inf, e) for e, s in zip(errors, statuses, strict=True))
     return value, replicates, structure.unflatten(errors), gravest(status, *statuses)
 
 
-def _error(replicates: jax.Array, evals: Any) -> tuple[jax.Array, jax.Array]:
+def _error(replicates: jax.Array, step: Any, hidden: jax.Array) -> tuple[jax.Array, jax.Array]:
     count, size = replicates.shape[-1], jnp.abs(replicates).max(-1)
     unit = jnp.where(size > 0, size, 1)[..., None]
     deviations = (replicates - replicates.mean(-1, keepdims=True)) / unit
@@ -129,7 +135,7 @@ def _error(replicates: jax.Array, evals: Any) -> tuple[jax.Array, jax.Array]:
     # Sobol' points count a step's two sides all but exactly, so replicates may agree by chance.
     gaps = jnp.diff(jnp.sort(deviations, -1))
     is_counted = jnp.sum(gaps <= 0.02 * error[..., None] + 64 * eps, -1) >= count // 2
-    floor = jnp.where(is_counted, 4 / evals, 0) + (256 * eps if eps > 1e-10 else 1e-9)
+    floor = jnp.maximum(step * is_counted, hidden) + (256 * eps if eps > 1e-10 else 1e-9)
 
     largest = jnp.max(deviations**2, -1) * count / max(count - 1, 1)
     is_lopsided = (largest > _LOPSIDED * scatter) & (error > 4 * floor) & (error > 0.01)

@@ -32,8 +32,8 @@ _PURPOSE = 104
 _PILOTS = 32
 _CIRCLE_SHARE = 0.002  # lines take an edge until its normal is about 75 degrees from them
 DRAWS_PER_PATH = 16
-_DRAWS_PER_SEGMENT = 128
-MOST_SEGMENTS = 256
+_DRAWS_PER_SEGMENT = 32
+MOST_SEGMENTS = 64
 
 
 class Path(NamedTuple):
@@ -73,6 +73,7 @@ class Layout(NamedTuple):
     slides: np.ndarray  # which coordinates
     has_lines: bool
     has_circles: bool
+    is_one_line: bool  # a draw is one uniform and no more, so each path takes a segment of it
     spares: int
     plan: Plan  # of the paths
 
@@ -84,12 +85,16 @@ class Layout(NamedTuple):
         has_lines = slides.sum() == 1 or (slides.sum() > 1 and not notes.has_while)
         if not (has_lines or has_circles):
             return None
-        length = max(plan.length // (DRAWS_PER_PATH if has_circles else _DRAWS_PER_SEGMENT), 1)
-        length = 1 << min(length, length if has_circles else MOST_SEGMENTS).bit_length() - 1
+        is_one_line = len(slides) == 1 and not has_circles and not notes.uses_key
+        length = plan.length // DRAWS_PER_PATH
+        if is_one_line:
+            length = min(plan.length // _DRAWS_PER_SEGMENT, MOST_SEGMENTS)
+        length = 1 << max(length, 1).bit_length() - 1
         spares = has_circles * (1 if order == 1 else 3)  # or the variance would be infinite
         is_sobol = plan.is_sobol and 2 + len(slides) * (2 + spares) <= sobol.MAX_DIMENSION
         paths = Plan(is_sobol, length * plan.replicates, plan.replicates)
-        return cls(charted, slides, bool(has_lines), bool(has_circles), int(spares), paths)
+        kinds = bool(has_lines), bool(has_circles), bool(is_one_line)
+        return cls(charted, slides, *kinds, int(spares), paths)
 
     @property
     def kinds(self) -> int:
@@ -98,8 +103,8 @@ class Layout(NamedTuple):
 
     @property
     def segments(self) -> int:
-        """With one coordinate all lines are the same, so each path takes a part of it."""
-        return 1 if self.has_circles else self.plan.length
+        """The number of parts into which a line is cut."""
+        return self.plan.length if self.is_one_line else 1
 
     def block(self, key: jax.Array, direction: jax.Array, start: Any, width: int) -> Path:
         """Return paths by (kind and replicate, index)."""
@@ -119,7 +124,7 @@ class Layout(NamedTuple):
         batch = self.plan.replicates * len(kinds), width
         is_circle = jnp.broadcast_to(np.repeat(kinds, self.plan.replicates)[:, None], batch)
         segment = jnp.broadcast_to(indices(start, width) % np.uint32(self.segments), batch)
-        both = (jnp.concatenate([x] * len(kinds), -2) for x in points)
+        both = [jnp.concatenate([x] * len(kinds), -2) for x in points]
         return each(path, batch, *both, is_circle, segment.astype(working_dtype()))
 
     def grid(self, path: Path, index: Any) -> jax.Array:

@@ -35,6 +35,7 @@ class Run(NamedTuple):
     answer: Answer
     replicates: Answer
     scale: Answer
+    step: Answer
     marks: Marks
 
 
@@ -126,7 +127,8 @@ def _baselines(run: Run) -> Answer:
 def _subject(problem: Problem, run: Run) -> Subject:
     has_steps = problem.gradient == "auto" and problem.dist.stepped_parameters()
     steady = steadied(problem.dist).prepared(run.plan.draws) if has_steps else None
-    return Subject(problem.prepared(run.plan.draws), steady, run.answer, run.scale)
+    peak = jax.tree.map(lambda step: step * run.plan.taken, run.step)
+    return Subject(problem.prepared(run.plan.draws), steady, run.answer, run.scale, peak)
 
 
 def _influences(throw: bool, run: Run) -> Answer:
@@ -141,7 +143,7 @@ def _influences(throw: bool, run: Run) -> Answer:
 
     paths = None if plan.reached is None else jnp.maximum(plan.reached // DRAWS_PER_PATH, 1)
     rim = Rim(
-        subject if problem.outline is None else _subject(problem.outline, run), run.key, paths
+        subject if problem.outline is None else _subject(problem.outline[0], run), run.key, paths
     )
     choices = Choices(replay, rim, plan, throw)
     on_nan = partial(refuse_nan, problem.caller) if throw else None
@@ -156,7 +158,12 @@ def _influences(throw: bool, run: Run) -> Answer:
     means = jax.tree.map(evened, sums)
     if problem.gradient != "auto":
         return means
-    # A line's segments are all needed, however soon the run stopped.
-    stop = None if paths is None else jnp.maximum(paths, MOST_SEGMENTS)
+    stop = None if paths is None else jnp.maximum(paths, MOST_SEGMENTS)  # those are all needed
     edges = chosen_sum(choices.boundary, rim, run.replicates, on_nan, stop)
-    return jax.tree.map(lambda inner, edge: inner + plan.replicates * edge, means, edges)
+    factors = np.full(plan.replicates, plan.replicates, working_dtype())
+    if problem.outline is not None:
+        # These terms share one estimated normaliser, whose error the replicates are to show.
+        wave = np.cos(2 * np.pi * (np.arange(plan.replicates) + 0.25) / plan.replicates)
+        wave = (wave * (2 * plan.replicates - 2) ** 0.5).astype(factors.dtype)
+        factors = factors * (1 + problem.outline[1] * wave)
+    return jax.tree.map(lambda a, b: a + b * jnp.broadcast_to(factors, b.shape), means, edges)

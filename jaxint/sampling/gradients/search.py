@@ -20,7 +20,6 @@ from jaxint.sampling.gradients.paths import CELLS, Ground, Path, each
 _MOST_SPLITS = 64
 _NEWTON_SPLITS = 8  # after so many, every other split is a halving
 _BLIND_SPLITS = 4  # of a path that shows no sign of an edge
-_FLAT_EDGE = 0.05  # the score of an edge across which no step shows, where a usual step has one
 
 
 def resolution() -> float:
@@ -69,6 +68,7 @@ class _State(NamedTuple):
     last: Node
     score: jax.Array  # of the cell that was chosen
     total: jax.Array  # of all the cells
+    has_signs: jax.Array  # of an edge, in any of them
     following: jax.Array  # the place to look next
     is_open: jax.Array
 
@@ -105,9 +105,21 @@ def _signs(ground: Ground, bracket: Bracket) -> jax.Array:
     # Any switch can make another level leap, and so hide that it has been through zero.
     leaps = jnp.sum(crosses, dtype=width.dtype)
     may_cross = ahead & behind | (ahead | behind) & (leaps > 0)
-    signs = jnp.sum(jnp.where(crosses, 1, 0.25 * may_cross) * moves, dtype=width.dtype)
+    # One that is near zero and far from straight may have dipped where no tangent points.
+    chord = right.levels - left.levels
+    bend = jnp.abs(width * left.slopes - chord) + jnp.abs(width * right.slopes - chord)
+    is_bent = bend > jnp.abs(left.levels) + jnp.abs(right.levels)
+    signs = jnp.where(crosses, 1, jnp.where(may_cross, 0.5, 0.1 * is_bent))
+    signs = jnp.sum(signs * moves, dtype=width.dtype)
     signs += 0.25 * (jnp.sum(crosses & ~moves) > 1)
     return signs + 1e-3 * (Trait.JUMPS in ground.layout.charted.notes.hidden)
+
+
+def _flat_edge(ground: Ground) -> jax.Array:
+    """Return the score of an edge where no step shows: two may cancel, but most of many are idle."""
+    edges = max(sum(ground.layout.charted.chart.moves), 1)
+    largest = jnp.nan_to_num(in_units(ground, ground.subject.peak).max())
+    return jnp.clip(largest / 2, 1, 30) / min(edges, 100)
 
 
 def _score(ground: Ground, path: Path, left: Node, right: Node) -> jax.Array:
@@ -116,7 +128,7 @@ def _score(ground: Ground, path: Path, left: Node, right: Node) -> jax.Array:
     signs, width = _signs(ground, part), part.width
     step = jnp.abs(right.height - left.height - width * (left.rise + right.rise) / 2)
     inner = jnp.clip(0, left.s + width / 4, right.s - width / 4)
-    guess = _FLAT_EDGE * signs + jnp.where(signs > 0, jnp.minimum(step, 1e12), 0)
+    guess = _flat_edge(ground) * signs + jnp.where(signs > 0, jnp.minimum(step, 1e12), 0)
     return ground.layout.density(path, inner) * (guess + 1e-20 * width)
 
 
@@ -136,7 +148,9 @@ def _scan(ground: Ground, turn: jax.Array, path: Path, state: _State, node: Node
     is_taken, _, choice = _draw(state.bracket.choice, score, total)
     ends, score = select(is_taken, ((last, node), score), (state.bracket[:2], state.score))
     bracket = Bracket(*ends, jnp.where(total > 0, score / total, 1), choice)
-    return _State(bracket, node, score, total, ground.layout.grid(path, turn + 1), state.is_open)
+    has_signs = state.has_signs | (_signs(ground, Bracket(last, node, total, total)) > 0)
+    following = ground.layout.grid(path, turn + 1)
+    return _State(bracket, node, score, total, has_signs, following, state.is_open)
 
 
 def _split(ground: Ground, turn: jax.Array, path: Path, state: _State, node: Node) -> _State:
@@ -167,28 +181,63 @@ def _aim(ground: Ground, splits: jax.Array, state: _State) -> _State:
     return state._replace(following=following, is_open=is_open & state.is_open)
 
 
+def _regrouped(paths: Path, state: _State) -> tuple[Path, jax.Array]:
+    """Share each replicate's paths among the segments that show an edge.
+
+    Returns them, and how many go to each of those; their choices are evenly spaced.
+    """
+    width = paths.choice.shape[1]
+    is_wanted = state.has_signs | ~state.has_signs.any(1, keepdims=True)
+    ranks = jnp.cumsum(is_wanted, 1, dtype=np.int32)
+    copies = width // ranks[:, -1:]
+    rank, turn = jnp.divmod(lax.iota(np.int32, width)[None], copies)
+    is_source = is_wanted[:, None] & (ranks[:, None] == rank[..., None] + 1)
+    segment, offset, choice = (
+        jnp.sum(jnp.where(is_source, x[:, None], 0), 2)
+        for x in (paths.segment, paths.offset, paths.choice)
+    )
+    choice = (turn.astype(choice.dtype) + choice) / copies.astype(choice.dtype)
+    copies = jnp.where(rank < ranks[:, -1:], copies.astype(choice.dtype), jnp.inf)
+    return paths._replace(segment=segment, offset=offset, choice=choice), copies
+
+
 def search(ground: Ground, paths: Path) -> Bracket:
     """Return a bracket for each path of a block. One that is still wide holds no edge."""
     batch, dtype = paths.choice.shape, working_dtype()
+    # The segments of one line are scanned twice, so that few paths are spent on empty ones.
+    regroups = ground.layout.is_one_line and batch[1] > 1
 
     def start(path: Path) -> _State:
         zero, levels = jnp.zeros((), dtype), jnp.zeros(len(ground.layout.charted.chart.moves) or 1)
         node = Node(zero, levels.astype(dtype), levels.astype(dtype), zero, zero)
-        first = ground.layout.grid(path, 0)
-        return _State(Bracket(node, node, zero, path.choice), node, zero, zero, first, zero == 0)
+        bracket, first = Bracket(node, node, zero, path.choice), ground.layout.grid(path, 0)
+        return _State(bracket, node, zero, zero, zero > 0, first, zero == 0)
 
-    def step(carry: tuple[jax.Array, _State]) -> Any:
-        turn, state = carry
-        nodes = each(partial(_node, ground), batch, paths, state.following)
+    def step(carry: tuple[jax.Array, _State, Path, jax.Array]) -> Any:
+        clock, state, own, copies = carry
+        turn = jnp.where(clock < 0, clock + CELLS + 1, clock)
+        own = own if regroups else paths
+        nodes = each(partial(_node, ground), batch, own, state.following)
 
         def advance(update: Any) -> _State:
-            return each(partial(update, ground, turn), batch, paths, state, nodes)
+            return each(partial(update, ground, turn), batch, own, state, nodes)
 
         state = lax.cond(turn <= CELLS, partial(advance, _scan), partial(advance, _split))
         aim = partial(each, partial(_aim, ground, turn - CELLS), batch)
-        return turn + 1, lax.cond(turn >= CELLS, aim, lambda state: state, state)
+        state = lax.cond(clock >= CELLS, aim, lambda state: state, state)
+        if not regroups:
+            return clock + 1, state, None, copies
 
-    def goes_on(carry: tuple[jax.Array, _State]) -> jax.Array:
+        def again() -> Any:
+            regrouped, copies = _regrouped(own, state)
+            return each(start, batch, regrouped), regrouped, copies
+
+        return clock + 1, *lax.cond(clock == -1, again, lambda: (state, own, copies))
+
+    def goes_on(carry: Any) -> jax.Array:
         return (carry[0] <= CELLS + _MOST_SPLITS) & any_lane(carry[1].is_open.any())
 
-    return lax.while_loop(goes_on, step, (jnp.int32(0), each(start, batch, paths)))[1].bracket
+    clock = jnp.int32(-(CELLS + 1) * regroups)
+    first = clock, each(start, batch, paths), paths if regroups else None, jnp.ones(batch, dtype)
+    _, state, _, copies = lax.while_loop(goes_on, step, first)
+    return state.bracket._replace(chance=state.bracket.chance * copies)

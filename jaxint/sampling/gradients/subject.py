@@ -25,7 +25,8 @@ class Subject(NamedTuple):
     problem: Problem
     steady: Distribution | None
     answer: Answer
-    scale: Answer
+    scale: Answer  # the usual size of an influence
+    peak: Answer  # the largest
 
     def terms(self, tails: jax.Array, key: jax.Array) -> Terms:
         """Draw a point and evaluate there."""
@@ -104,9 +105,12 @@ class _Sealed(Distribution):
     def dimension(self) -> int:
         return self.inner.dimension
 
-    @jax.jit
     def transform(self, tails: jax.Array, key: jax.Array | None) -> PyTree:
-        return self.inner.transform(tails, key)
+        return self._transform(tails)
+
+    @jax.jit
+    def _transform(self, tails: jax.Array) -> PyTree:
+        return self.inner.transform(tails, None)
 
     @jax.jit
     def log_prob(self, x: PyTree) -> jax.Array:

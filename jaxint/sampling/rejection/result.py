@@ -124,7 +124,7 @@ def _log_normalizer(draws: Draws) -> Estimate:
 
 def _expect(f: Closure, throw: bool, draws: Draws) -> Estimate:
     key, problem, _ = draws.source
-    result = scores.mean(key, draws.stored, problem, draws.summary.log_normalizer.value, f, throw)
+    result = scores.mean(key, draws.stored, problem, draws.summary.log_normalizer, f, throw)
     return _answering_for(result, draws.summary.trust, draws.status)
 
 

@@ -86,10 +86,10 @@ class _Origin(NamedTuple):
     draws: _Listed
     target: Any
     proposal: Distribution
-    log_mass: jax.Array
+    log_mass: Estimate
 
     @classmethod
-    def of(cls, key: jax.Array, draws: PyTree, source: Problem, log_mass: Any) -> "_Origin":
+    def of(cls, key: jax.Array, draws: PyTree, source: Problem, log_mass: Estimate) -> "_Origin":
         listed = _Listed(draws, None, source.dist.may_repeat)
         return cls(key, listed, source.target, *lax.stop_gradient((source.dist, log_mass)))
 
@@ -102,7 +102,8 @@ def _scored(throw: bool, origin: _Origin, f: Any) -> Any:
     target = target.prepared(1) if isinstance(target, Distribution) else target
     density = _Powered(target, power)
     dist = lax.stop_gradient(_Listed(draws.draws, density, draws.is_discrete))
-    outline = Problem(origin.proposal, f, _Powered(target, 1.0, origin.log_mass), "rejection", True)
+    normalised, error = _Powered(target, 1.0, origin.log_mass.value), origin.log_mass.error
+    outline = Problem(origin.proposal, f, normalised, "rejection", True), jnp.minimum(error, 1)
     problem = Problem(dist, f, density, "rejection", True, outline=outline)
     return run(origin.key, problem, draws.plan, throw).estimate
 
@@ -125,7 +126,7 @@ def log_normalizer(
     key: jax.Array, draws: PyTree, source: Problem, own: Estimate, throw: bool
 ) -> Estimate:
     """Give the log normaliser its derivatives."""
-    origin = _Origin.of(key, draws, source, own.value)
+    origin = _Origin.of(key, draws, source, own)
     # The value has no replicates, but its gradient has.
     stand_ins = jnp.full(origin.draws.plan.replicates, own.value)
     result = _attached(throw, replace(own, replicates=stand_ins), origin, None)
@@ -133,7 +134,7 @@ def log_normalizer(
 
 
 def mean(
-    key: jax.Array, draws: PyTree, source: Problem, log_mass: jax.Array, f: Closure, throw: bool
+    key: jax.Array, draws: PyTree, source: Problem, log_mass: Estimate, f: Closure, throw: bool
 ) -> Estimate:
     """Average ``f`` over the draws. The target is evaluated only for a derivative."""
     moves = is_traced((key, draws, source.target, f))
