@@ -139,11 +139,10 @@ class Edges(NamedTuple):
         def size(tree: Answer, *rows: int) -> Any:
             return sum(abs(in_units(ground, jax.tree.map(lambda x, i=i: x[i], tree))) for i in rows)
 
-        doubt = 64 * np.finfo(dtype).eps * size(shares, 0, 1) + resolution() * (
-            1 + size(rises, 0, 1)
-        )
+        doubt = 64 * np.finfo(dtype).eps * size(shares, 0, 1)
+        doubt += 2 * resolution() * (1 + size(rises, 0, 1))
         is_narrow = bracket.width <= 1.5 * resolution()
-        is_real = is_narrow & jnp.any(size(falls, *range(len(switches))) > doubt)
+        is_real = is_narrow & jnp.any(size(falls, 0) + size(falls, len(switches) - 1) / 8 > doubt)
         is_found = is_narrow & jnp.any(bracket.flips | bracket.waves)
         weight = layout.density(path, left.s + gaps[0]) * layout.share(path, tilts) / bracket.chance
         is_usable = is_found & (slopes[0] != 0) & (weight > 0) & counts[:2].any()

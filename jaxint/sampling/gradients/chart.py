@@ -182,7 +182,8 @@ def _call(
     eqn: JaxprEqn, operands: list[Trait], notes: Notes, is_joined: bool
 ) -> tuple[Step, list[Trait]]:
     """Open a call, unless it is smooth or answers for its own derivatives."""
-    body, name = body_of(eqn), eqn.params.get("name", "")
+    body = body_of(eqn)
+    name = eqn.params.get("name") or body.jaxpr.debug_info.func_name or ""
     is_plain_rule = is_library_rule(eqn) and not name.startswith("relu")
     if is_own(body.jaxpr) or is_plain_rule or name in _FINITE:
         incoming = union(operands) & ~(Trait.POSITIVE | Trait.VANISHES)

@@ -46,6 +46,7 @@ class Choices:
         self.problem = jax.tree.map(_shape, replay.subject.problem)
         self.footprint = block_footprint(replay.subject.problem.footprint(), plan)
         self.is_outlined = replay.subject is not rim.subject
+        self.may_stop = plan.reached is not None
         self.findings: dict[Any, _Finding] = {}
 
     def interior(self, order: int, moving: Replay) -> Series:
@@ -93,7 +94,7 @@ class Choices:
         notes, refusals = charted.notes, charted.notes.refusals
         if Trait.KINKS in notes.hidden & notes.harms:
             refusals = ["it is a second derivative across a pooled or scattered maximum."]
-        layout = Layout.of(charted, dist, self.plan, order) if charted.has_edges else None
+        layout = Layout.of(charted, dist, self.plan, self.may_stop, order) if charted.has_edges else None
         edges = layout and Edges(layout, moving, order, self.throw)
         is_hard = order > 2 or (order == 2 and notes.has_jumps and edges and edges.has_corners)
         can_score = not (self.is_outlined or subject.steady or self.problem.for_derivatives)

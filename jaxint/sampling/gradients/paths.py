@@ -32,8 +32,8 @@ _PURPOSE = 104
 _PILOTS = 32
 _CIRCLE_SHARE = 0.002  # lines take an edge until its normal is about 75 degrees from them
 DRAWS_PER_PATH = 16
-_DRAWS_PER_SEGMENT = 32
-MOST_SEGMENTS = 64
+_DRAWS_PER_SEGMENT = 8
+SEGMENTS = 256  # and more only in a long run
 
 
 class Path(NamedTuple):
@@ -47,6 +47,7 @@ class Path(NamedTuple):
     segment: jax.Array
     offset: jax.Array
     choice: jax.Array
+    guess: jax.Array  # chooses among cells that show nothing, which would scramble ``choice``
 
 
 def each(
@@ -78,7 +79,7 @@ class Layout(NamedTuple):
     plan: Plan  # of the paths
 
     @classmethod
-    def of(cls, charted: Charted, dist: Any, plan: Plan, order: int) -> "Layout | None":
+    def of(cls, charted: Charted, dist: Any, plan: Plan, may_stop: bool, order: int) -> "Layout | None":
         """Return the paths for a run of this plan, or None if nothing can slide."""
         slides, notes = ~stepped_coordinates(dist), charted.notes
         has_circles = slides.sum() > 1 or notes.has_noise
@@ -88,10 +89,13 @@ class Layout(NamedTuple):
         is_one_line = len(slides) == 1 and not has_circles and not notes.uses_key
         length = plan.length // DRAWS_PER_PATH
         if is_one_line:
-            length = min(plan.length // _DRAWS_PER_SEGMENT, MOST_SEGMENTS)
+            length = min(plan.length // _DRAWS_PER_SEGMENT, SEGMENTS)
+            length = length if may_stop else max(length, plan.length // 256)
         length = 1 << max(length, 1).bit_length() - 1
-        spares = has_circles * (1 if order == 1 else 3)  # or the variance would be infinite
-        is_sobol = plan.is_sobol and 2 + len(slides) * (2 + spares) <= sobol.MAX_DIMENSION
+        # The second derivative across a jump needs many, or its variance would be infinite.
+        is_curved = order > 1 and notes.has_jumps and len(charted.chart.moves) == 1
+        spares = has_circles * (7 if is_curved else 1)
+        is_sobol = plan.is_sobol and 3 + len(slides) * (2 + spares) <= sobol.MAX_DIMENSION
         paths = Plan(is_sobol, length * plan.replicates, plan.replicates)
         kinds = bool(has_lines), bool(has_circles), bool(is_one_line)
         return cls(charted, slides, *kinds, int(spares), paths)
@@ -109,15 +113,15 @@ class Layout(NamedTuple):
     def block(self, key: jax.Array, direction: jax.Array, start: Any, width: int) -> Path:
         """Return paths by (kind and replicate, index)."""
         size, vectors = len(self.slides), 1 + self.has_circles + self.spares
-        points = Points.of(key, self.plan, 2 + size * vectors, _PURPOSE).block(start, width)
+        points = Points.of(key, self.plan, 3 + size * vectors, _PURPOSE).block(start, width)
 
         def path(tails: jax.Array, key: jax.Array, is_circle: Any, segment: Any) -> Path:
-            z = normal_quantile(tails[2:]).reshape(vectors, size)
+            z = normal_quantile(tails[3:]).reshape(vectors, size)
             along = jnp.sum(z * direction[None], 1)
-            choice, offset = tails[:2] + 0.5
+            choice, offset, guess = tails[:3] + 0.5
             across = z - along[:, None] * direction[None]
             return Path(
-                tails[2 : 2 + size], key, along[0], across, is_circle, segment, offset, choice
+                tails[3 : 3 + size], key, along[0], across, is_circle, segment, offset, choice, guess
             )
 
         kinds = [False] * self.has_lines + [True] * self.has_circles
@@ -154,7 +158,7 @@ class Layout(NamedTuple):
         if not self.has_circles:
             return 1.0
         largest = lax.stop_gradient(jnp.abs(slopes).max())
-        weights = np.array([1] + [_CIRCLE_SHARE] * (1 + self.spares), slopes.dtype)
+        weights = np.array([1] + [_CIRCLE_SHARE * self.spares] * (1 + self.spares), slopes.dtype)
         powers = weights * (slopes / jnp.where(largest > 0, largest, 1)) ** 4
         own = jnp.where(path.is_circle, (1 + self.spares) * powers[1], powers[0])
         return own / jnp.where(largest > 0, powers.sum(), 1)

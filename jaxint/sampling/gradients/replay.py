@@ -16,7 +16,7 @@ from jaxint.core.failure import refuse_nan
 from jaxint.distributions.steps import steadied
 from jaxint.sampling.gradients.choice import Choices, Rim
 from jaxint.sampling.gradients.interior import Replay
-from jaxint.sampling.gradients.paths import DRAWS_PER_PATH, MOST_SEGMENTS
+from jaxint.sampling.gradients.paths import DRAWS_PER_PATH, SEGMENTS
 from jaxint.sampling.gradients.subject import Subject
 from jaxint.sampling.points import Block, Plan, Points, over_block
 from jaxint.sampling.problem import Answer, Problem
@@ -158,7 +158,7 @@ def _influences(throw: bool, run: Run) -> Answer:
     means = jax.tree.map(evened, sums)
     if problem.gradient != "auto":
         return means
-    stop = None if paths is None else jnp.maximum(paths, MOST_SEGMENTS)  # those are all needed
+    stop = None if paths is None else jnp.maximum(paths, SEGMENTS)  # those are all needed
     edges = chosen_sum(choices.boundary, rim, run.replicates, on_nan, stop)
     factors = np.full(plan.replicates, plan.replicates, working_dtype())
     if problem.outline is not None:

@@ -95,24 +95,23 @@ def _node(ground: Ground, path: Path, s: jax.Array) -> Node:
     return Node(s, levels, *(jnp.where(jnp.isfinite(x), x, 0) for x in (slopes, height, rise)))
 
 
-def _signs(ground: Ground, bracket: Bracket) -> jax.Array:
-    """Count the signs that a moving edge lies in a part of a path."""
-    left, right, width = bracket.left, bracket.right, bracket.width
-    moves = np.array(ground.layout.charted.chart.moves or [False])
+def _signs(ground: Ground, left: Node, right: Node) -> tuple[jax.Array, jax.Array]:
+    """Count the signs that a moving edge lies between two nodes, and say if any level may leap."""
+    part = Bracket(left, right, left.s, left.s)
+    moves, width = np.array(ground.layout.charted.chart.moves or [False]), part.width
     ahead = (left.levels + width * left.slopes > 0) != (left.levels > 0)
     behind = (right.levels - width * right.slopes > 0) != (right.levels > 0)
-    crosses = bracket.flips | bracket.waves
+    crosses = part.flips | part.waves
     # Any switch can make another level leap, and so hide that it has been through zero.
-    leaps = jnp.sum(crosses, dtype=width.dtype)
-    may_cross = ahead & behind | (ahead | behind) & (leaps > 0)
+    may_leap = crosses.any()
+    may_cross = ahead & behind | (ahead | behind) & may_leap
     # One that is near zero and far from straight may have dipped where no tangent points.
     chord = right.levels - left.levels
     bend = jnp.abs(width * left.slopes - chord) + jnp.abs(width * right.slopes - chord)
     is_bent = bend > jnp.abs(left.levels) + jnp.abs(right.levels)
     signs = jnp.where(crosses, 1, jnp.where(may_cross, 0.5, 0.1 * is_bent))
     signs = jnp.sum(signs * moves, dtype=width.dtype)
-    signs += 0.25 * (jnp.sum(crosses & ~moves) > 1)
-    return signs + 1e-3 * (Trait.JUMPS in ground.layout.charted.notes.hidden)
+    return signs + 1e-3 * (Trait.JUMPS in ground.layout.charted.notes.hidden), may_leap
 
 
 def _flat_edge(ground: Ground) -> jax.Array:
@@ -122,14 +121,17 @@ def _flat_edge(ground: Ground) -> jax.Array:
     return jnp.clip(largest / 2, 1, 30) / min(edges, 100)
 
 
-def _score(ground: Ground, path: Path, left: Node, right: Node) -> jax.Array:
-    """Guess what a part of a path adds to the derivative. Any positive guess leaves no bias."""
-    part = Bracket(left, right, left.s, left.s)
-    signs, width = _signs(ground, part), part.width
+def _score(ground: Ground, path: Path, left: Node, right: Node) -> tuple[jax.Array, jax.Array]:
+    """Guess what a part of a path adds to the derivative; any positive guess leaves no bias.
+
+    Also say whether there is any sign that it adds something.
+    """
+    (signs, may_leap), width = _signs(ground, left, right), right.s - left.s
     step = jnp.abs(right.height - left.height - width * (left.rise + right.rise) / 2)
     inner = jnp.clip(0, left.s + width / 4, right.s - width / 4)
-    guess = _flat_edge(ground) * signs + jnp.where(signs > 0, jnp.minimum(step, 1e12), 0)
-    return ground.layout.density(path, inner) * (guess + 1e-20 * width)
+    guess = _flat_edge(ground) * (signs + 0.2 * width * may_leap) + 1e-20 * width
+    guess += jnp.where(signs > 0, jnp.minimum(step, 1e12), 0)
+    return ground.layout.density(path, inner) * guess, signs > 0
 
 
 def _draw(choice: jax.Array, own: jax.Array, total: jax.Array) -> tuple[jax.Array, ...]:
@@ -143,20 +145,20 @@ def _draw(choice: jax.Array, own: jax.Array, total: jax.Array) -> tuple[jax.Arra
 def _scan(ground: Ground, turn: jax.Array, path: Path, state: _State, node: Node) -> _State:
     """Offer one more cell. The first node only starts the grid."""
     last = select(turn == 0, node, state.last)
-    score = jnp.where(turn == 0, 0, _score(ground, path, last, node))
-    total = state.total + score
-    is_taken, _, choice = _draw(state.bracket.choice, score, total)
+    score, has_signs = _score(ground, path, last, node)
+    total, has_signs = state.total + score, state.has_signs | has_signs
+    is_first = has_signs & ~state.has_signs
+    is_taken, _, choice = _draw(jnp.where(is_first, path.choice, state.bracket.choice), score, total)
     ends, score = select(is_taken, ((last, node), score), (state.bracket[:2], state.score))
     bracket = Bracket(*ends, jnp.where(total > 0, score / total, 1), choice)
-    has_signs = state.has_signs | (_signs(ground, Bracket(last, node, total, total)) > 0)
     following = ground.layout.grid(path, turn + 1)
     return _State(bracket, node, score, total, has_signs, following, state.is_open)
 
 
 def _split(ground: Ground, turn: jax.Array, path: Path, state: _State, node: Node) -> _State:
     left, right, chance, choice = state.bracket
-    first = _score(ground, path, left, node)
-    is_first, own, choice = _draw(choice, first, first + _score(ground, path, node, right))
+    first, second = _score(ground, path, left, node)[0], _score(ground, path, node, right)[0]
+    is_first, own, choice = _draw(choice, first, first + second)
     chosen = Bracket(*select(is_first, (left, node), (node, right)), chance * own, choice)
     return state._replace(bracket=select(state.is_open, chosen, state.bracket))
 
@@ -174,9 +176,10 @@ def _aim(ground: Ground, splits: jax.Array, state: _State) -> _State:
     newton = jnp.where(ahead < behind, left.s + ahead + least / 2, right.s - behind - least / 2)
     is_useful = (left.s < newton) & (newton < right.s) & (jnp.sum(flips) <= 6)
     is_useful &= ~bracket.waves.any() & ((splits < _NEWTON_SPLITS) | (splits % 2 == 1))
-    is_open = (bracket.width > 1.5 * least) & (
-        (_signs(ground, bracket) > 0) | (splits < _BLIND_SPLITS)
-    )
+    signs, may_leap = _signs(ground, left, right)
+    # Only a moving edge needs an exact place.
+    is_open = (signs > 0) | (splits < _BLIND_SPLITS) | may_leap & (splits < 2 * _BLIND_SPLITS)
+    is_open &= bracket.width > 1.5 * least
     following = jnp.where(is_useful, newton, left.s + bracket.width / 2)
     return state._replace(following=following, is_open=is_open & state.is_open)
 
@@ -184,20 +187,21 @@ def _aim(ground: Ground, splits: jax.Array, state: _State) -> _State:
 def _regrouped(paths: Path, state: _State) -> tuple[Path, jax.Array]:
     """Share each replicate's paths among the segments that show an edge.
 
-    Returns them, and how many go to each of those; their choices are evenly spaced.
+    Returns them, and how many go to each of those; their choices are stratified.
     """
     width = paths.choice.shape[1]
     is_wanted = state.has_signs | ~state.has_signs.any(1, keepdims=True)
-    ranks = jnp.cumsum(is_wanted, 1, dtype=np.int32)
-    copies = width // ranks[:, -1:]
+    wanted = jnp.sum(is_wanted, 1, np.int32, keepdims=True)
+    copies = width // wanted
     rank, turn = jnp.divmod(lax.iota(np.int32, width)[None], copies)
-    is_source = is_wanted[:, None] & (ranks[:, None] == rank[..., None] + 1)
-    segment, offset, choice = (
-        jnp.sum(jnp.where(is_source, x[:, None], 0), 2)
-        for x in (paths.segment, paths.offset, paths.choice)
+    sources = jnp.argsort(~is_wanted, 1)
+    source = jnp.take_along_axis(sources, rank, 1)
+    segment, offset, shift = (
+        jnp.take_along_axis(x, source, 1) for x in (paths.segment, paths.offset, paths.guess)
     )
-    choice = (turn.astype(choice.dtype) + choice) / copies.astype(choice.dtype)
-    copies = jnp.where(rank < ranks[:, -1:], copies.astype(choice.dtype), jnp.inf)
+    # Shifted at random, so that replicates do not all round a share the same way.
+    choice = ((turn.astype(shift.dtype) + paths.choice) / copies.astype(shift.dtype) + shift) % 1
+    copies = jnp.where(rank < wanted, copies.astype(choice.dtype), jnp.inf)
     return paths._replace(segment=segment, offset=offset, choice=choice), copies
 
 
@@ -210,7 +214,7 @@ def search(ground: Ground, paths: Path) -> Bracket:
     def start(path: Path) -> _State:
         zero, levels = jnp.zeros((), dtype), jnp.zeros(len(ground.layout.charted.chart.moves) or 1)
         node = Node(zero, levels.astype(dtype), levels.astype(dtype), zero, zero)
-        bracket, first = Bracket(node, node, zero, path.choice), ground.layout.grid(path, 0)
+        bracket, first = Bracket(node, node, zero, path.guess), ground.layout.grid(path, 0)
         return _State(bracket, node, zero, zero, zero > 0, first, zero == 0)
 
     def step(carry: tuple[jax.Array, _State, Path, jax.Array]) -> Any:
