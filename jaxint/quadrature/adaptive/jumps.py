@@ -33,15 +33,31 @@ class Jumps(NamedTuple):
 
 
 def find_jumps(
-    f: Integrand, low: jax.Array, high: jax.Array, points: jax.Array, is_hidden: bool
+    f: Integrand,
+    low: jax.Array,
+    high: jax.Array,
+    points: jax.Array,
+    is_hidden: bool,
+    takes_all: bool = False,
 ) -> Jumps:
-    """Return the jumps inside a range. If ``is_hidden``, some may have no switch that is seen."""
+    """Return the jumps inside a range. If ``is_hidden``, some may have no switch that is seen.
+
+    If ``takes_all``, every flip of a switch counts as one.
+    """
     footprint = footprint_of(f, low)
-    return in_chunks(partial(_find, is_hidden, footprint), 256 * footprint)(f, low, high, points)
+    return in_chunks(partial(_find, is_hidden, takes_all, footprint), 256 * footprint)(
+        f, low, high, points
+    )
 
 
 def _find(
-    is_hidden: bool, footprint: int, f: Integrand, low: Any, high: Any, points: jax.Array
+    is_hidden: bool,
+    takes_all: bool,
+    footprint: int,
+    f: Integrand,
+    low: Any,
+    high: Any,
+    points: jax.Array,
 ) -> Jumps:
     info = np.finfo(low.dtype)
     points, _ = breakpoints(f, points)
@@ -78,6 +94,7 @@ def _find(
             marks[2] == marks[3], after, 0
         )
         is_real = jnp.any(across > 2 * beside + 2 * info.eps * jnp.abs(values[1]))
+        is_real |= takes_all
         is_real &= has_flip | (jnp.asarray(is_seam)[cell] & is_hidden & (done <= grid[cell]))
         is_lost = is_real & ((count >= MOST_JUMPS) | ~(blur > 0))
         new = left, right, jnp.maximum(switch, 0), is_real

@@ -16,6 +16,7 @@ from jaxint.core.structure import Trait, footprint_of
 from jaxint.quadrature.adaptive.integrands import Integrand
 from jaxint.quadrature.adaptive.jumps import find_jumps
 from jaxint.quadrature.adaptive.problem import Problem
+from jaxint.quadrature.adaptive.ties import flipped_speeds, untied
 
 
 def line_boundary(
@@ -48,7 +49,13 @@ def line_boundary(
 
     if Trait.JUMPS in traits:
         span = jnp.minimum(low, highs.min()), jnp.maximum(low, highs.max())
-        jumps = find_jumps(*lax.stop_gradient((f, *span, problem.points)), Trait.HIDDEN in traits)
+        where = lax.stop_gradient((*span, problem.points))
+
+        def find(f: Integrand) -> Any:
+            jumps = find_jumps(f, *where, Trait.HIDDEN in traits)
+            return jumps, jax.vmap(partial(flipped_speeds, f, moving))(jumps.left, jumps.right)
+
+        f, jumps, _ = untied(f, moving, find)
         term = partial(_jump_term, f, moving, steps)
         each = jax.vmap(term)(jumps.left, jumps.right, jumps.switch, jumps.is_real)
         sides = [(jumps.left[None] < x[:, None]).astype(low.dtype) for x in (highs, low[None])]
@@ -58,7 +65,7 @@ def line_boundary(
     return total.reshape(*jnp.shape(problem.high), f.size), refusal, place
 
 
-def _only_if(counts: jax.Array, function: Callable[..., jax.Array], *args: Any) -> jax.Array:
+def only_if(counts: jax.Array, function: Callable[..., jax.Array], *args: Any) -> jax.Array:
     """Return ``function(*args)`` or zeros; an unused NaN reaches no derivative either."""
     args = jax.tree.map(lambda x: jnp.where(counts, x, lax.stop_gradient(x)), args)
     return jnp.where(counts, function(*args), 0)
@@ -85,7 +92,7 @@ def _heights(f: Integrand, limits: jax.Array, others: jax.Array) -> tuple[jax.Ar
         ) & grows.any()
 
     def height(limit: jax.Array, nudge: jax.Array) -> jax.Array:
-        return _only_if(jnp.isfinite(limit), lambda f, x: f(x), f, limit + nudge)
+        return only_if(jnp.isfinite(limit), lambda f, x: f(x), f, limit + nudge)
 
     nudges, is_singular = map_points(choose, 3 * footprint, *lax.stop_gradient((limits, others)))
     return map_points(height, footprint, limits, nudges), is_singular
@@ -104,26 +111,31 @@ def _jump_term(
     middle = left / 2 + right / 2
 
     def fall(f: Integrand) -> jax.Array:
-        before, after = jax.vmap(f)(jnp.stack([left, right]) + _shift(f, middle, switch))
+        before, after = jax.vmap(f)(jnp.stack([left, right]) + shift_of(f, middle, switch))
         return before - after
 
-    def speed(f: Integrand) -> jax.Array:
-        shift, free = restrict(lambda f: _shift(f, middle, switch), f, list(moving))
-        return jax.jvp(shift, (free,), (steps,))[1]
+    speed = partial(speed_of, moving, steps, middle, switch)
+    return only_if(is_real, fall, f) * only_if(is_real, speed, f)
 
-    return _only_if(is_real, fall, f) * _only_if(is_real, speed, f)
+
+def speed_of(
+    moving: tuple[bool, ...], steps: list[jax.Array], place: Any, switch: Any, f: Integrand
+) -> jax.Array:
+    """Return how fast a jump moves as the moving leaves take these steps."""
+    shift, free = restrict(lambda f: shift_of(f, place, switch), f, list(moving))
+    return jax.jvp(shift, (free,), (steps,))[1]
 
 
 @jax.custom_jvp
-def _shift(f: Integrand, place: jax.Array, switch: jax.Array) -> jax.Array:
+def shift_of(f: Integrand, place: jax.Array, switch: jax.Array) -> jax.Array:
     """How far a jump is from where it was found: zero, with the implicit function's derivatives."""
     return place - place  # batched as the derivative is
 
 
-@_shift.defjvp
+@shift_of.defjvp
 def _shift_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     f, place, switch = primals
-    shift = _shift(f, place, switch)
+    shift = shift_of(f, place, switch)
 
     def level(f: Integrand, x: jax.Array) -> jax.Array:
         levels = f.switches(x).levels

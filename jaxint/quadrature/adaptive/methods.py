@@ -21,7 +21,8 @@ from jaxint.quadrature.adaptive.problem import Method
 LINE = Method("adaptive Gauss", solve_line, line_boundary, climb_line)
 CUMULATIVE = replace(LINE, solve=solve_cumulative, has_many_limits=True)
 ITERATED = Method("iterated adaptive Gauss", partial(solve_iterated, LINE), None, climb_box)
-BOXES = Method("adaptive Gauss products", solve_boxes, box_boundary, climb_box)
+BOXES = Method("adaptive Gauss products", solve_boxes, partial(box_boundary, False), climb_box)
+ALIGNED_BOXES = replace(BOXES, boundary=partial(box_boundary, True))
 
 _EDGES = Trait.KINKS | Trait.JUMPS
 _ROOTS = "sqrt", "rsqrt", "cbrt", "pow", "log", "log1p"
@@ -38,9 +39,9 @@ def box_method(dimension: int, f: Closure) -> Method:
     if dimension == 2:
         is_rough = Flat(f).has_edges or any(uses(f.program.jaxpr, name) for name in _ROOTS)
         return ITERATED if is_rough else BOXES
-    return (
-        ITERATED if dimension == 1 or (dimension == 3 and _has_slanted_edge(f.program)) else BOXES
-    )
+    if dimension > 2 and not _has_slanted_edge(f.program):
+        return ALIGNED_BOXES
+    return ITERATED if dimension <= 3 else BOXES
 
 
 def _has_slanted_edge(program: Program) -> bool:

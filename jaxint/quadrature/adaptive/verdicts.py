@@ -106,7 +106,7 @@ def _explain_slope(status: Status, facts: dict[str, Any]) -> str:
         ),
         Status.NO_GRADIENT: (
             "f has a moving jump that cannot be followed: one inside a loop, a sort or a table "
-            f"lookup, one of more than {MOST_JUMPS}, or one in a box of three dimensions or more. "
+            f"lookup, one of more than {MOST_JUMPS}, or one across the axes of a box. "
             "Split the integral at the jump, with its place as a limit."
         ),
     }

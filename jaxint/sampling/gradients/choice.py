@@ -94,7 +94,9 @@ class Choices:
         notes, refusals = charted.notes, charted.notes.refusals
         if Trait.KINKS in notes.hidden & notes.harms:
             refusals = ["it is a second derivative across a pooled or scattered maximum."]
-        layout = Layout.of(charted, dist, self.plan, self.may_stop, order) if charted.has_edges else None
+        layout = (
+            Layout.of(charted, dist, self.plan, self.may_stop, order) if charted.has_edges else None
+        )
         edges = layout and Edges(layout, moving, order, self.throw)
         is_hard = order > 2 or (order == 2 and notes.has_jumps and edges and edges.has_corners)
         can_score = not (self.is_outlined or subject.steady or self.problem.for_derivatives)

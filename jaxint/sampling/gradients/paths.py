@@ -79,7 +79,9 @@ class Layout(NamedTuple):
     plan: Plan  # of the paths
 
     @classmethod
-    def of(cls, charted: Charted, dist: Any, plan: Plan, may_stop: bool, order: int) -> "Layout | None":
+    def of(
+        cls, charted: Charted, dist: Any, plan: Plan, may_stop: bool, order: int
+    ) -> "Layout | None":
         """Return the paths for a run of this plan, or None if nothing can slide."""
         slides, notes = ~stepped_coordinates(dist), charted.notes
         has_circles = slides.sum() > 1 or notes.has_noise
@@ -121,7 +123,15 @@ class Layout(NamedTuple):
             choice, offset, guess = tails[:3] + 0.5
             across = z - along[:, None] * direction[None]
             return Path(
-                tails[3 : 3 + size], key, along[0], across, is_circle, segment, offset, choice, guess
+                tails[3 : 3 + size],
+                key,
+                along[0],
+                across,
+                is_circle,
+                segment,
+                offset,
+                choice,
+                guess,
             )
 
         kinds = [False] * self.has_lines + [True] * self.has_circles

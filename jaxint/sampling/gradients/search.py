@@ -148,7 +148,9 @@ def _scan(ground: Ground, turn: jax.Array, path: Path, state: _State, node: Node
     score, has_signs = _score(ground, path, last, node)
     total, has_signs = state.total + score, state.has_signs | has_signs
     is_first = has_signs & ~state.has_signs
-    is_taken, _, choice = _draw(jnp.where(is_first, path.choice, state.bracket.choice), score, total)
+    is_taken, _, choice = _draw(
+        jnp.where(is_first, path.choice, state.bracket.choice), score, total
+    )
     ends, score = select(is_taken, ((last, node), score), (state.bracket[:2], state.score))
     bracket = Bracket(*ends, jnp.where(total > 0, score / total, 1), choice)
     following = ground.layout.grid(path, turn + 1)
