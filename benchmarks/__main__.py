@@ -9,7 +9,17 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # child process
 
 import jax
 
-from benchmarks import adaptive, bayes, hard, laplace, quadrature, rejection, rules, sampling
+from benchmarks import (
+    adaptive,
+    bayes,
+    gradients,
+    hard,
+    laplace,
+    quadrature,
+    rejection,
+    rules,
+    sampling,
+)
 
 SECTIONS = {
     "iid": sampling.iid,
@@ -26,6 +36,11 @@ SECTIONS = {
     "hard-means": hard.means,
     "laplace": laplace.small_fits,
     "mixed": laplace.mixed_models,
+    "smooth-gradient": gradients.smooth,
+    "jump-gradient": gradients.jumps,
+    "autoencoder": gradients.autoencoder,
+    "lanes-gradient": gradients.lanes,
+    "gradient-memory": gradients.memory,
     "quad": quadrature.batches,
     "cumulative": quadrature.cumulative,
     "first-quad": quadrature.first_calls,

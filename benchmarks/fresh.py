@@ -81,6 +81,25 @@ def long_grid(n, axes):
     }
 
 
+def gradient(kind, n):
+    """Take one reverse-mode derivative in float32. A wide one has 100,000 parameters."""
+    jax.config.update("jax_enable_x64", False)
+    integrands = {
+        "smooth": lambda x, theta: jnp.cos(x @ theta),
+        "jump": lambda x, theta: jnp.all(x < theta),
+        "wide": lambda x, theta: jnp.sum(jnp.tanh(jnp.tanh(x @ theta[:2]) @ theta[2:])),
+    }
+    theta = jnp.full((318, 316), 0.01) if kind == "wide" else jnp.ones(2)
+
+    def mean(theta):
+        dist = jaxint.Normal(jnp.zeros(2), 1)
+        key = jax.random.key(0)
+        return jaxint.monte_carlo(key, integrands[kind], dist, int(n), args=(theta,)).value
+
+    elapsed = seconds(lambda: jax.jit(jax.grad(mean))(theta))
+    return {"seconds": elapsed, "MB": _peak_bytes() / 1e6}
+
+
 def first_rule(case, library):
     """Time the first call of one of ``benchmarks.rules``'s cases, in float32."""
     from benchmarks.rules import CASES
@@ -101,7 +120,9 @@ def first_quad(index, library, how):
     return seconds(lambda: (jax.jit(call) if how == "jit" else call)(sum(integral.span) / 2))
 
 
-JOBS = {job.__name__: job for job in (first_call, long_run, long_grid, first_rule, first_quad)}
+JOBS = {
+    job.__name__: job for job in (first_call, long_run, long_grid, gradient, first_rule, first_quad)
+}
 
 if __name__ == "__main__":
     print(json.dumps(JOBS[sys.argv[1]](*sys.argv[2:])))

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from itertools import pairwise
 
 import jax
 import jax.numpy as jnp
@@ -72,7 +73,9 @@ def smooth():
             "default": _ours(_wave, n),
         }
         times = race({name: partial(each, theta, KEY) for name, each in gradients.items()})
-        cost = {n: times[n] * _squared_error(gradients[n], theta, truth) for n in ("hand", "default")}
+        cost = {
+            n: times[n] * _squared_error(gradients[n], theta, truth) for n in ("hand", "default")
+        }
         rows.append({
             "dimension": dimension,
             "hand-written ms": 1e3 * times["hand"],
@@ -196,7 +199,7 @@ def autoencoder():
     weights = {
         name: [
             (jnp.asarray(rng.normal(size=(a, b)) / a**0.5), jnp.zeros(b))
-            for a, b in zip(widths, widths[1:], strict=False)
+            for a, b in pairwise(widths)
         ]
         for name, widths in sizes.items()
     }
@@ -256,7 +259,9 @@ def lanes():
 
     times = race({"hand": step(by_hand), "ours": step(ours)})
     ratio = times["ours"] / times["hand"]
-    return [{"hand-written ms": 1e3 * times["hand"], "ms": 1e3 * times["ours"], "time ratio": ratio}]
+    return [
+        {"hand-written ms": 1e3 * times["hand"], "ms": 1e3 * times["ours"], "time ratio": ratio}
+    ]
 
 
 def memory():

@@ -192,7 +192,8 @@ def _show_fixed_work(closed: Any, arguments: list[Any]) -> None:
     A choice made there is a jump in that integral's variable. XLA drops the unused results.
     """
     jaxpr = closed.jaxpr
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *arguments], strict=False))
+    inputs = [*closed.consts, *arguments]
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=False))
     for eqn in jaxpr.eqns:
         if not eqn.effects and all(isinstance(v, Literal) or v in values for v in eqn.invars):
             operands = [v.val if isinstance(v, Literal) else values[v] for v in eqn.invars]

@@ -6,6 +6,7 @@ simple integrand. Each is good to an ulp or two, given that its argument was rou
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -58,29 +59,37 @@ def _pow(x: jax.Array, y: jax.Array) -> jax.Array:
     return jnp.where(x < 0, sign * size, size)
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
 @jax.jit(static_argnums=1)
 def _wave(x: jax.Array, is_cosine: bool) -> jax.Array:
     """Take off quarter turns in short pieces, whose products are exact, and sum a series."""
     quarters, rest = jnp.floor(x * (2 / math.pi) + 0.5), _PI
-    for drop in (112, 90, 0):
+    is_double = x.dtype == np.float64
+    for drop in (112, 90, 0) if is_double else (126, 115, 0):
         x, rest = x - quarters * ((rest >> drop << drop) / 2**133), rest % (1 << drop)
-    x = jnp.clip(x, -1, 1)  # past 2**52 the argument has no digits left
+    x = jnp.clip(x, -1, 1)  # a huge argument has no digits left
     quadrant = quarters + is_cosine
     quadrant -= 4 * jnp.floor(quadrant / 4)
     is_sine = (quadrant == 0) | (quadrant == 2)
     terms = [
         (-1) ** k / np.array([math.factorial(2 * k + 1), math.factorial(2 * k)])
-        for k in range(8, 0, -1)
+        for k in range(8 if is_double else 5, 0, -1)
     ]
+    terms = [pair.astype(x.dtype) for pair in terms]
     lead, square = jnp.where(is_sine, x, 1), x * x
     value = lead + lead * square * polynomial([jnp.where(is_sine, *pair) for pair in terms], square)
     return jnp.where(quadrant < 2, value, -value)
 
 
-FLOAT64: dict[str, Callable[..., jax.Array]] = {
-    "log": vector_log,
-    "log1p": _log1p,
-    "pow": _pow,
+@_wave.defjvp
+def _wave_jvp(is_cosine: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    slope = _wave(*primals, not is_cosine)
+    return _wave(*primals, is_cosine), tangents[0] * (-slope if is_cosine else slope)
+
+
+# These serve both precisions, and can be differentiated.
+WAVES: dict[str, Callable[..., jax.Array]] = {
     "sin": lambda x: _wave(x, False),
     "cos": lambda x: _wave(x, True),
 }
+FLOAT64 = {"log": vector_log, "log1p": _log1p, "pow": _pow, **WAVES}

@@ -5,6 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 
 @jax.tree_util.register_dataclass
@@ -35,3 +38,22 @@ class Compensated:
     def times(self, factor: jax.Array) -> "Compensated":
         """Scale the sum."""
         return Compensated(self.rounded * factor, self.lost * factor)
+
+
+_summed_apart = Primitive("jaxint_summed_apart")
+
+
+def summed_apart(spread: jax.Array) -> jax.Array:
+    """Return a broadcast array as it is; its cotangent is stored before it is summed.
+
+    XLA would hand that sum to a library together with much that leads up to it, at twice the cost.
+    """
+    is_inexact = jnp.issubdtype(spread.dtype, jnp.inexact)
+    return _summed_apart.bind(spread) if is_inexact else spread
+
+
+_summed_apart.def_impl(lambda x: x)
+_summed_apart.def_abstract_eval(lambda x: x)
+ad.deflinear2(_summed_apart, lambda cotangent, _: [lax.optimization_barrier(cotangent)])
+batching.defvectorized(_summed_apart)
+mlir.register_lowering(_summed_apart, lambda context, x: [x])

@@ -15,8 +15,9 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from jaxint.core.arrays import PyTree
-from jaxint.core.elementary import FLOAT64
+from jaxint.core.elementary import FLOAT64, WAVES
 from jaxint.core.fingerprint import bind
+from jaxint.core.sums import summed_apart
 
 _SHORT = 16
 _REDUCTIONS = {
@@ -41,15 +42,18 @@ def over_last_axes(
     batch: tuple[int, ...],
     differentiable: bool = False,
     inlines: bool = False,
+    is_hot: bool = False,
 ) -> PyTree:
     """Map ``function`` over the trailing ``batch`` axes of the arrays, and of its result.
 
     Unless ``differentiable``, custom derivative rules are dropped, which allows more fusion. If
     ``inlines``, a CPU gets the functions of ``elementary``, which must not be differentiated.
+    If ``is_hot``, it gets their sine and cosine in either precision, which may be, and sums are
+    kept apart from their terms.
     """
     point = [jax.ShapeDtypeStruct(x.shape[: x.ndim - len(batch)], x.dtype) for x in arrays]
     closed, shapes = jax.make_jaxpr(lambda *point: function(*point), return_shape=True)(*point)
-    results = Interpreter(batch, differentiable, inlines).run(closed, arrays)
+    results = Interpreter(batch, differentiable, inlines, is_hot).run(closed, arrays)
     leaves, structure = jax.tree.flatten(shapes)
     return jax.tree.unflatten(
         structure,
@@ -68,9 +72,13 @@ def spread_over(x: Any, shape: tuple[int, ...], batch: tuple[int, ...]) -> jax.A
 class Interpreter:
     """A value is batched exactly when it has more axes than its variable."""
 
-    def __init__(self, batch: tuple[int, ...], differentiable: bool, inlines: bool) -> None:
+    def __init__(
+        self, batch: tuple[int, ...], differentiable: bool, inlines: bool, is_hot: bool = False
+    ) -> None:
         self.batch, self.differentiable = batch, differentiable
-        self.inlined = FLOAT64 if inlines and jax.default_backend() == "cpu" else {}
+        is_on_cpu = jax.default_backend() == "cpu"
+        self.inlined = FLOAT64 if inlines and is_on_cpu else {}
+        self.waves = WAVES if is_hot and is_on_cpu else {}
 
     def run(self, closed: ClosedJaxpr, inputs: Sequence[Any]) -> list[Any]:
         jaxpr = closed.jaxpr
@@ -122,7 +130,11 @@ class Interpreter:
                 else spread_over(x, result.shape, self.batch)
                 for x, is_batched, var in zip(operands, batched, eqn.invars, strict=True)
             ]
+            if self.differentiable and self.waves:
+                spread = [x if b else summed_apart(x) for x, b in zip(spread, batched, strict=True)]
             is_constant = isinstance(eqn.invars[-1], Literal)  # XLA simplifies x ** 0.5
+            if name in self.waves and result.dtype in ("float32", "float64"):
+                return self.waves[name](*spread)
             if name in self.inlined and result.dtype == "float64" and not is_constant:
                 return self.inlined[name](*(x.astype(result.dtype) for x in spread))
             return bind(eqn, *spread)[0]
@@ -142,8 +154,13 @@ class Interpreter:
             return bind(eqn, first, jnp.moveaxis(operands[1], eqn.invars[1].aval.ndim - 1, -1))[0]
         if name == "dot_general":
             return self.product(eqn, operands, batched)
+        if name == "reduce_sum" and self.differentiable and self.waves:
+            return _short_sum(first, tuple(parameters["axes"]))
         if name in _REDUCTIONS and not self.differentiable:
-            return _unrolled(_REDUCTIONS[name], first, tuple(parameters["axes"]))
+            total = _unrolled(_REDUCTIONS[name], first, tuple(parameters["axes"]))
+            if total is None and self.waves:  # as in ``summed_apart``
+                return bind(eqn, lax.optimization_barrier(first))[0]
+            return total
         return None
 
     def product(self, eqn: JaxprEqn, operands: list[Any], batched: list[bool]) -> Any:
@@ -161,6 +178,18 @@ class Interpreter:
             return None
         axes = ((left, right)[1 - own], (0,)), ((), ())
         return lax.dot_general(operands[1 - own], operands[own], axes, eqn.params["precision"])
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _short_sum(terms: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """Written out for its value alone, as the transpose of each slice would be a padding."""
+    total = _unrolled(lax.add, terms, axes)
+    return lax.reduce_sum(lax.optimization_barrier(terms), axes) if total is None else total
+
+
+@_short_sum.defjvp
+def _short_sum_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> Any:
+    return _short_sum(*primals, axes), lax.reduce_sum(tangents[0], axes)
 
 
 def _unrolled(combine: Any, terms: jax.Array, axes: tuple[int, ...]) -> jax.Array | None:

@@ -95,7 +95,8 @@ def _outcome(key: jax.Array, problem: Problem, seen: Survey, throw: bool) -> Out
     # The derivative is that of f alone, so it holds however the control's mean was written.
     problem = problem.uncontrolled()
     gather = partial(gathered, problem, readings)
-    replay = Run(problem, key, plan, *map(gather, ("value", "replicates", "scale", "step")), marks)
+    sizes = gather("scale"), gather("step")
+    replay = Run(problem, key, plan, gather("value"), gather("replicates"), *sizes, marks)
     method = str(plan) if problem.gradient == "auto" else f"{plan}, {problem.gradient} gradient"
     statuses = gather("status")
     errors = jax.tree.map(lambda e, s: jnp.where(s, jnp.inf, e), gather("error"), statuses)

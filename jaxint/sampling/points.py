@@ -17,6 +17,7 @@ from jaxint.core.arrays import choice, count, working_dtype
 from jaxint.core.bits import signed_tails
 from jaxint.core.estimate import Count
 from jaxint.core.splitmix import Word, seed_of, splitmix
+from jaxint.core.structure import footprint_of
 from jaxint.core.vectorize import over_last_axes
 from jaxint.sampling import sobol
 
@@ -24,6 +25,7 @@ REPLICATES = 16
 MAX_DRAWS = 2**44
 SOBOL_FROM = 1024
 _MAX_LENGTH = 2**31
+_FEW_POINTS = 64
 
 
 @partial(
@@ -219,12 +221,22 @@ def indices(start: Any, width: int) -> jax.Array:
     return (start + lax.iota(np.uint32, width))[None]
 
 
+def _is_wide(function: Any, arrays: tuple[jax.Array, ...]) -> bool:
+    """Say whether a point's own arrays make a better innermost loop than a few points do."""
+    point = [jax.ShapeDtypeStruct(x.shape[:-2], x.dtype) for x in arrays]
+    return footprint_of(function, *point) >= 2 * _FEW_POINTS
+
+
 def over_block(function: Any, block: Block, *extras: jax.Array, **options: bool) -> Any:
     """Apply ``function(tails, key, *extras)`` to each point; results end in (row, index).
 
     The options are those of ``over_last_axes``.
     """
     arrays, (replicates, width) = (*block, *extras), block.keys.shape
+    if width * replicates <= _FEW_POINTS and _is_wide(function, arrays):
+        along_rows = jax.vmap(function, -1, 0)
+        results = jax.vmap(along_rows, -1, 0)(*arrays)
+        return jax.tree.map(lambda x: jnp.moveaxis(x, (1, 0), (-2, -1)), results)
     if width > 1:
         return over_last_axes(function, arrays, (replicates, width), **options)
     # A last axis of one can make XLA's sums ten times slower.

@@ -21,7 +21,7 @@ from jaxint.sampling.problem import Problem, Terms
 from jaxint.sampling.tally import LogMoments, Moments
 
 NOWHERE = np.uint32(2**32 - 1)
-_SHORT_RUN = 2**16  # up to here, a faster loop would not repay its compilation
+SHORT_RUN = 2**16  # up to here, a faster loop would not repay its compilation
 _LONG_RUN = 2**23  # from here, larger blocks repay the memory that they touch
 _NARROWEST = 8  # a block is sized as if a point were at least this wide: the tallies take room too
 
@@ -52,7 +52,7 @@ def block_footprint(problem_footprint: int, plan: Plan) -> int:
 
 def effort_to_stream(key: jax.Array, problem: Problem, plan: Plan, *_: Any) -> Effort:
     """Optimise fully only if the run is long."""
-    return Effort.FULL if plan.draws > _SHORT_RUN else Effort.SOME
+    return Effort.FULL if plan.draws > SHORT_RUN else Effort.SOME
 
 
 @compiled(effort=effort_to_stream)
@@ -73,11 +73,13 @@ def stepper(
     width: int, key: jax.Array, problem: Problem, plan: Plan
 ) -> Callable[[Totals, Any], Totals]:
     """Return the function that adds to the totals the block that begins at an index."""
-    points, is_long = Points.of(key, plan, problem.dist.dimension), plan.draws > _SHORT_RUN
+    points, is_long = Points.of(key, plan, problem.dist.dimension), plan.draws > SHORT_RUN
 
     def step(totals: Totals, start: Any) -> Totals:
         index, inside = indices(start, width), points.inside(start, width)
-        terms = over_block(problem.terms, points.block(start, width), inlines=is_long)
+        terms = over_block(
+            problem.terms, points.block(start, width), inlines=is_long, is_hot=is_long
+        )
 
         def carefully(terms: Terms) -> Totals:
             terms, marks = _screen(problem, terms, totals.marks, index, inside)

@@ -320,14 +320,17 @@ def test_what_has_no_right_derivative_refuses():
     with fails("two draws"):
         jax.eval_shape(jax.grad(lambda t: _bell(t, 1).expect(jnp.sin).value), 0.5)
 
+
+@in_single
+def test_the_normaliser_follows_a_moving_edge():
     def moving_edge(t):
         def target(x):
             return jnp.where(x > t, -x * x / 2, -jnp.inf)
 
         return rejection(KEY, target, STANDARD, 500, log_bound=1.0).log_normalizer.value
 
-    with fails("a jump"):
-        jax.grad(moving_edge)(0.5)
+    hazard = stats.norm.pdf(0.5) / stats.norm.sf(0.5)
+    assert jax.grad(moving_edge)(0.5) == pytest.approx(-hazard, 0.15)  # four errors of its mass
 
 
 @in_double

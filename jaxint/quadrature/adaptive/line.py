@@ -15,7 +15,7 @@ from jaxint.core.compiling import Effort, compiled
 from jaxint.core.lanes import Lanes, escalate, pooled
 from jaxint.core.status import Status
 from jaxint.quadrature.adaptive import pool
-from jaxint.quadrature.adaptive.integrands import evaluate
+from jaxint.quadrature.adaptive.integrands import Derivative, evaluate
 from jaxint.quadrature.adaptive.oscillation import may_oscillate, refine_waves
 from jaxint.quadrature.adaptive.panel import gauss_rule, interpolate, joined, read
 from jaxint.quadrature.adaptive.pieces import LONG
@@ -31,9 +31,11 @@ def solve_line(problem: Problem) -> Outcome:
 
 def _solve(problems: Lanes) -> Outcome:
     # Each stage compiles an inner integral again, so such an integrand gets as few as will do.
-    is_compound = problems.structure.unflatten(problems.leaves).f.is_compound
-    outcome, is_hard = _untried(problems) if is_compound else _glance(problems)
-    for stage in (_quick_stage, _careful_stage)[is_compound and is_traced(problems) :]:
+    f = problems.structure.unflatten(problems.leaves).f
+    outcome, is_hard = _untried(problems) if f.is_compound else _glance(problems)
+    # The derivative of a curved edge is singular, and a quick pass would spend the budget on it.
+    is_careful = is_traced(problems) or (isinstance(f, Derivative) and f.has_edges)
+    for stage in (_quick_stage, _careful_stage)[f.is_compound and is_careful :]:
         outcome, is_hard = escalate(is_hard, stage, problems, (outcome, is_hard))
     return outcome
 

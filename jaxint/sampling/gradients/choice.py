@@ -14,7 +14,7 @@ from jaxint.distributions.joint import Foreign, Joint
 from jaxint.distributions.location_scale import Uniform
 from jaxint.distributions.mixture import Mixture
 from jaxint.sampling.gradients import interior
-from jaxint.sampling.gradients.boundary import Edges
+from jaxint.sampling.gradients.boundary import Edges, touching
 from jaxint.sampling.gradients.interior import Replay
 from jaxint.sampling.gradients.paths import Layout
 from jaxint.sampling.gradients.subject import Charted, Subject
@@ -98,7 +98,9 @@ class Choices:
             Layout.of(charted, dist, self.plan, self.may_stop, order) if charted.has_edges else None
         )
         edges = layout and Edges(layout, moving, order, self.throw)
-        is_hard = order > 2 or (order == 2 and notes.has_jumps and edges and edges.has_corners)
+        is_hard = order > 2 or (
+            order == 2 and notes.has_jumps and edges and edges.layout.has_corners
+        )
         can_score = not (self.is_outlined or subject.steady or self.problem.for_derivatives)
         if edges and is_hard and can_score and _keeps_support(dist, moving.problem.dist):
             held = Charted.of(subject, moving, order, is_held=True)
@@ -137,8 +139,7 @@ def _across(edges: Edges, rim: Rim, start: Any, width: int) -> Any:
 
 def _no_derivative(moving: Subject, replicates: int, rim: Rim, start: Any, width: int) -> Any:
     """Return a term whose every derivative is NaN."""
-    pairs = zip(jax.tree.leaves(rim.subject.problem), jax.tree.leaves(moving.problem), strict=True)
-    lost = jnp.exp(jnp.nan * sum(jnp.sum(leaf.real) for leaf, moves in pairs if moves))
+    lost = jnp.nan * touching(rim.subject, moving)
     return jax.tree.map(
         lambda x: jnp.full((*x.shape, replicates), lost, x.dtype), rim.subject.answer
     )

@@ -123,7 +123,7 @@ def _summary(slopes: PyTree, estimate: Estimate) -> tuple[PyTree, ...]:
     errors, statuses = zip(*(_error(leaf, 4 / evals, hidden) for leaf in leaves), strict=True)
     statuses = tuple(jnp.maximum(own, status) for own in statuses)
     errors = tuple(jnp.where(s, jnp.inf, e) for e, s in zip(errors, statuses, strict=True))
-    return value, replicates, structure.unflatten(errors), gravest(status, *statuses)
+    return value, replicates, jax.tree.unflatten(structure, errors), gravest(status, *statuses)
 
 
 def _error(replicates: jax.Array, step: Any, hidden: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -13,6 +13,7 @@ from jaxint.sampling.gradients.reading import Reader
 from jaxint.sampling.gradients.subject import Charted, Subject
 from jaxint.sampling.points import Block, Points, over_block
 from jaxint.sampling.problem import Answer, Terms
+from jaxint.sampling.stream import SHORT_RUN
 
 
 class Replay(NamedTuple):
@@ -57,6 +58,7 @@ def _sums(
     """Return each replicate's part of the mean influence."""
     subject, points, plan = replay.subject, replay.points, replay.points.plan
     block, inside = points.block(start, width), points.inside(start, width)
+    is_long = plan.draws > SHORT_RUN
     everywhere = jnp.ones(block.keys.shape, bool)
     inside = everywhere if inside is None else inside
 
@@ -79,7 +81,7 @@ def _sums(
         own = subject.problem.influence(terms, subject.answer)
         return jax.tree.map(lambda leaf: jnp.where(used, leaf, 0), own), odds
 
-    shares, odds = over_block(influence, safe, used, differentiable=True)
+    shares, odds = over_block(influence, safe, used, differentiable=True, is_hot=is_long)
     if odds is not None:
         # The baseline comes off every point, those that do not count too.
         own = over_block(lambda *point: weighed(subject, *point)[1], block, differentiable=True)

@@ -1,4 +1,4 @@
-"""The level of each operation that makes a discrete choice: it changes sign where the choice does."""
+"""The level of each operation that makes a discrete choice: its sign flips with the choice."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -55,7 +55,9 @@ def each(
 ) -> Any:
     """Apply a function of pytrees to each path of a block."""
     leaves, structure = jax.tree.flatten(trees)
-    return over_last_axes(lambda *xs: function(*structure.unflatten(xs)), leaves, batch, **options)
+    return over_last_axes(
+        lambda *xs: function(*jax.tree.unflatten(structure, xs)), leaves, batch, **options
+    )
 
 
 def _tails(z: jax.Array) -> jax.Array:
@@ -106,6 +108,16 @@ class Layout(NamedTuple):
     def kinds(self) -> int:
         """The number of paths through each draw."""
         return self.has_lines + self.has_circles
+
+    @property
+    def has_corners(self) -> bool:
+        """Whether edges may meet, which a second derivative across a jump would feel."""
+        return self.has_circles and len(self.charted.moves) > 1
+
+    @property
+    def is_curved(self) -> bool:
+        """Whether a second derivative is taken across one jump, in many dimensions."""
+        return self.spares > 1
 
     @property
     def segments(self) -> int:
@@ -217,7 +229,7 @@ def direction_of(layout: Layout, subject: Subject, key: jax.Array) -> jax.Array:
         return layout.charted.read(Reader(None, True), subject, _tails(z), key)[1]
 
     found, pull_back = jax.vjp(lambda z: jax.vmap(levels)(z, keys), normal_quantile(tails))
-    moves = np.array(layout.charted.chart.moves or [True])[None]
+    moves = layout.charted.moves[None]
     gaps = jnp.abs(found) / jnp.nanstd(found, 0, keepdims=True)
     gaps = jnp.where(moves & (gaps < jnp.inf), gaps, jnp.inf)
     is_nearest = np.arange(moves.size)[None] == jnp.argmin(gaps, 1)[:, None]

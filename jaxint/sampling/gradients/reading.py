@@ -57,6 +57,8 @@ class Reader:
         return [read(var) for var in jaxpr.outvars], levels
 
     def apply(self, step: Step, operands: list[Any], sides: Sides) -> Results:
+        if step.eqn.primitive.name == "pure_callback":  # only a rule round it has a derivative
+            operands = lax.stop_gradient(operands)
         return bind(step.eqn, *operands), None
 
     def hold(self, step: Step, operands: list[Any], sides: Sides) -> Results:

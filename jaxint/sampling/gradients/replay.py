@@ -68,7 +68,7 @@ def _counts(problem: Problem, tails: jax.Array, key: jax.Array) -> jax.Array:
 
 
 def _moved(throw: bool, run: Run) -> tuple[Answer, Answer]:
-    """Return the answer, and each replicate as the answer plus its residual, by the delta method."""
+    """Return the answer, and each replicate as the answer plus its linearised residual."""
     problem, still = run.problem, jax.tree.map(jnp.zeros_like, run.replicates)
     changes = with_derivatives(still, partial(_influences, throw), run)
     change = jax.tree.map(lambda x: x.mean(-1), changes)

@@ -98,7 +98,7 @@ def _node(ground: Ground, path: Path, s: jax.Array) -> Node:
 def _signs(ground: Ground, left: Node, right: Node) -> tuple[jax.Array, jax.Array]:
     """Count the signs that a moving edge lies between two nodes, and say if any level may leap."""
     part = Bracket(left, right, left.s, left.s)
-    moves, width = np.array(ground.layout.charted.chart.moves or [False]), part.width
+    moves, width = ground.layout.charted.moves, part.width
     ahead = (left.levels + width * left.slopes > 0) != (left.levels > 0)
     behind = (right.levels - width * right.slopes > 0) != (right.levels > 0)
     crosses = part.flips | part.waves
@@ -115,7 +115,7 @@ def _signs(ground: Ground, left: Node, right: Node) -> tuple[jax.Array, jax.Arra
 
 
 def _flat_edge(ground: Ground) -> jax.Array:
-    """Return the score of an edge where no step shows: two may cancel, but most of many are idle."""
+    """Score an edge where no step shows: two may cancel, but most of many are idle."""
     edges = max(sum(ground.layout.charted.chart.moves), 1)
     largest = jnp.nan_to_num(in_units(ground, ground.subject.peak).max())
     return jnp.clip(largest / 2, 1, 30) / min(edges, 100)
@@ -152,7 +152,7 @@ def _scan(ground: Ground, turn: jax.Array, path: Path, state: _State, node: Node
         jnp.where(is_first, path.choice, state.bracket.choice), score, total
     )
     ends, score = select(is_taken, ((last, node), score), (state.bracket[:2], state.score))
-    bracket = Bracket(*ends, jnp.where(total > 0, score / total, 1), choice)
+    bracket = Bracket(ends[0], ends[1], jnp.where(total > 0, score / total, 1), choice)
     following = ground.layout.grid(path, turn + 1)
     return _State(bracket, node, score, total, has_signs, following, state.is_open)
 
@@ -161,7 +161,9 @@ def _split(ground: Ground, turn: jax.Array, path: Path, state: _State, node: Nod
     left, right, chance, choice = state.bracket
     first, second = _score(ground, path, left, node)[0], _score(ground, path, node, right)[0]
     is_first, own, choice = _draw(choice, first, first + second)
-    chosen = Bracket(*select(is_first, (left, node), (node, right)), chance * own, choice)
+    chosen = Bracket(
+        select(is_first, left, node), select(is_first, node, right), chance * own, choice
+    )
     return state._replace(bracket=select(state.is_open, chosen, state.bracket))
 
 
@@ -214,12 +216,12 @@ def search(ground: Ground, paths: Path) -> Bracket:
     regroups = ground.layout.is_one_line and batch[1] > 1
 
     def start(path: Path) -> _State:
-        zero, levels = jnp.zeros((), dtype), jnp.zeros(len(ground.layout.charted.chart.moves) or 1)
+        zero, levels = jnp.zeros((), dtype), jnp.zeros(len(ground.layout.charted.moves))
         node = Node(zero, levels.astype(dtype), levels.astype(dtype), zero, zero)
         bracket, first = Bracket(node, node, zero, path.guess), ground.layout.grid(path, 0)
         return _State(bracket, node, zero, zero, zero > 0, first, zero == 0)
 
-    def step(carry: tuple[jax.Array, _State, Path, jax.Array]) -> Any:
+    def step(carry: Any) -> Any:
         clock, state, own, copies = carry
         turn = jnp.where(clock < 0, clock + CELLS + 1, clock)
         own = own if regroups else paths

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxint.core.arrays import PyTree
@@ -85,6 +86,11 @@ class Charted(NamedTuple):
         """Whether anything may move that a pathwise derivative would miss."""
         return any(self.chart.moves) or bool(self.notes.hidden & self.notes.harms)
 
+    @property
+    def moves(self) -> np.ndarray:
+        """For each level, whether it moves."""
+        return np.array(self.chart.moves or [False])
+
     def read(
         self, reader: Reader, subject: Subject, tails: Any, key: Any, sides: Sides = None
     ) -> tuple[Terms, jax.Array]:
@@ -132,7 +138,9 @@ def _sealed_draws(dist: Distribution) -> Distribution:
         return part if leaps.any() else _sealed_draws(part)
 
     parts = _Sealed(dist.choice), tuple(map(component, dist.components))
-    return jax.tree.structure(dist, is_leaf=lambda node: node is not dist).unflatten(parts)
+    return jax.tree.unflatten(
+        jax.tree.structure(dist, is_leaf=lambda node: node is not dist), parts
+    )
 
 
 def _sealed_density(target: Any, proposal: Distribution) -> Any:

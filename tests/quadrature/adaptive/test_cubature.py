@@ -60,9 +60,12 @@ def test_derivatives_in_parameters_and_faces():
 
 
 @in_single
-def test_a_moving_jump_in_a_box_is_refused():
-    with fails("moving jump"):
-        jax.grad(lambda t: cubature(lambda x: x[0] < t, [0, 0, 0], 1).value)(0.4)
+def test_moving_jumps_in_a_box():
+    def f(x, t):
+        return jnp.exp(x[2]) * (x[0] < t) * (x[1] > t * t) + (x[0] < 0.5)
+
+    slope = jax.grad(lambda t: cubature(f, [0, 0, 0], 1, args=(t,)).value)(0.5)
+    assert slope == pytest.approx((math.e - 1) / 4, 1e-3)
 
 
 @in_single

@@ -88,3 +88,8 @@ def test_many_parameters_take_one_integral_in_either_mode():
     truth = -special.gammainc(2, rates) / rates**2
     np.testing.assert_allclose(jax.grad(lambda r: integrals(r).sum())(rates), truth, RTOL)
     np.testing.assert_allclose(jax.jvp(integrals, (rates,), (rates,))[1], rates * truth, RTOL)
+
+
+def test_a_jump_at_the_same_place_as_another_switch():
+    slope = jax.grad(lambda t: quad(lambda x: jnp.exp(-(x**2)) * (x > t), -1, 2).value)(0.0)
+    assert slope == pytest.approx(-1, 10 * RTOL)
