@@ -73,9 +73,8 @@ def smooth():
             "default": _ours(_wave, n),
         }
         times = race({name: partial(each, theta, KEY) for name, each in gradients.items()})
-        cost = {
-            n: times[n] * _squared_error(gradients[n], theta, truth) for n in ("hand", "default")
-        }
+        errors = {name: _squared_error(each, theta, truth) for name, each in gradients.items()}
+        cost = {name: times[name] * errors[name] for name in gradients}
         rows.append({
             "dimension": dimension,
             "hand-written ms": 1e3 * times["hand"],
@@ -86,8 +85,16 @@ def smooth():
     return rows
 
 
-def _basket(z, spot):
-    return 1.0 * (jnp.mean(spot * jnp.exp(0.03 + 0.2 * z)) > 100)
+def _basket(prices):
+    return 1.0 * (jnp.mean(prices) > 100)
+
+
+def _worst(prices):
+    return 1.0 * jnp.all(prices > 90)
+
+
+def _from_scores(payoff, z, spot):
+    return payoff(spot * jnp.exp(0.03 + 0.2 * z))
 
 
 def barrier(z, spot):
@@ -149,30 +156,43 @@ def _peers(f, dimension, n, score):
     return best(by_score), [partial(differences, step) for step in (0.5, 1.0, 2.0, 4.0, 8.0)]
 
 
-def _box(z, spot):
-    return 1.0 * jnp.all(spot * jnp.exp(0.03 + 0.2 * z) > 90)
+def _score(z, spot):
+    return jnp.sum(z) / (0.2 * spot)
+
+
+def _first_day_score(z, spot):
+    return z[0] * math.sqrt(len(z)) / (0.2 * spot)
+
+
+def _jump_cases():
+    """Yield a name, f(z, spot), its dimension, score and delta, the draws and our estimate."""
+    edge = (math.log(100 / 90) + 0.03) / 0.2
+
+    def in_f(f, dimension, n, spot, key):
+        dist = jaxint.Normal(np.zeros(dimension), 1.0)
+        return jaxint.monte_carlo(key, f, dist, n, args=(spot,)).value
+
+    def in_dist(payoff, dimension, n, spot, key):
+        dist = jaxint.LogNormal(jnp.full(dimension, jnp.log(spot) + 0.03), 0.2)
+        return jaxint.monte_carlo(key, payoff, dist, n).value
+
+    for name, payoff, dimension, truth in (
+        ("digital", _basket, 1, stats.norm.pdf(0.15) / 20),
+        ("basket of 5", _basket, 5, _basket_delta(5)),
+        ("worst of 3", _worst, 3, 3 * stats.norm.cdf(edge) ** 2 * stats.norm.pdf(edge) / 20),
+    ):
+        f, n = partial(_from_scores, payoff), 2**16
+        case = f, dimension, _score, truth, n
+        yield f"{name}, spot in dist", *case, partial(in_dist, payoff, dimension, n)
+        yield f"{name}, spot in f", *case, partial(in_f, f, dimension, n)
+    case = barrier, 252, _first_day_score, barrier_delta(252), 2**13
+    yield "barrier, 252 days", *case, partial(in_f, barrier, 252, 2**13)
 
 
 def jumps():
     """Delta of options with a jump: efficiency against the better hand-written estimator."""
-    n, rows, edge = 2**16, [], (math.log(100 / 90) + 0.03) / 0.2
-    every = lambda z, spot: jnp.sum(z) / (0.2 * spot)  # noqa: E731
-    first = lambda z, spot: z[0] * math.sqrt(len(z)) / (0.2 * spot)  # noqa: E731
-    cases = {
-        "digital": (_basket, 1, every, stats.norm.pdf(0.15) / 20),
-        "digital on a basket of 5": (_basket, 5, every, _basket_delta(5)),
-        "digital on the worst of 3": (
-            _box, 3, every, 3 * stats.norm.cdf(edge) ** 2 * stats.norm.pdf(edge) / 20
-        ),
-        "barrier, 252 days": (barrier, 252, first, barrier_delta(252)),
-    }  # fmt: skip
-    for name, (f, dimension, score, truth) in cases.items():
-        draws = n // 4 if dimension > 100 else n
-
-        def mean(spot, key, f=f, dimension=dimension, draws=draws):
-            dist = jaxint.Normal(np.zeros(dimension), 1.0)
-            return jaxint.monte_carlo(key, f, dist, draws, args=(spot,)).value
-
+    rows = []
+    for name, f, dimension, score, truth, draws, mean in _jump_cases():
         by_score, steps = _peers(f, dimension, draws, score)
         errors = [_squared_error(each, 100.0, truth) for each in steps]
         gradients = {"score": by_score, "differences": steps[np.argmin(errors)]}

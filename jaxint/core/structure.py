@@ -30,6 +30,7 @@ class Trait(enum.Flag):
     HIDDEN = enum.auto()  # a kink or a jump inside a loop, a branch, a sort or the like
     POSITIVE = enum.auto()  # is sure to be
     SLIDES = enum.auto()  # changes smoothly along a path through the draws
+    LEAPS = enum.auto()  # may change by a step along one
     BITS = enum.auto()  # a key, or the random bits from one
     STUCK = enum.auto()  # a continuous variate that no path can change
 

@@ -4,6 +4,7 @@ A point depends on its key, replicate, index and coordinate alone, never on the 
 in. Blocks are laid out (coordinate, replicate, index).
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,11 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxint.core.arrays import choice, count, working_dtype
+from jaxint.core.arrays import PyTree, choice, count, working_dtype
 from jaxint.core.bits import signed_tails
 from jaxint.core.estimate import Count
 from jaxint.core.splitmix import Word, seed_of, splitmix
-from jaxint.core.structure import footprint_of
 from jaxint.core.vectorize import over_last_axes
 from jaxint.sampling import sobol
 
@@ -25,7 +25,6 @@ REPLICATES = 16
 MAX_DRAWS = 2**44
 SOBOL_FROM = 1024
 _MAX_LENGTH = 2**31
-_FEW_POINTS = 64
 
 
 @partial(
@@ -221,10 +220,14 @@ def indices(start: Any, width: int) -> jax.Array:
     return (start + lax.iota(np.uint32, width))[None]
 
 
-def _is_wide(function: Any, arrays: tuple[jax.Array, ...]) -> bool:
-    """Say whether a point's own arrays make a better innermost loop than a few points do."""
-    point = [jax.ShapeDtypeStruct(x.shape[:-2], x.dtype) for x in arrays]
-    return footprint_of(function, *point) >= 2 * _FEW_POINTS
+def each(
+    function: Callable[..., PyTree], batch: tuple[int, ...], *trees: Any, **options: bool
+) -> Any:
+    """Apply a function of pytrees to each point of a block."""
+    leaves, structure = jax.tree.flatten(trees)
+    return over_last_axes(
+        lambda *xs: function(*jax.tree.unflatten(structure, xs)), leaves, batch, **options
+    )
 
 
 def over_block(function: Any, block: Block, *extras: jax.Array, **options: bool) -> Any:
@@ -233,10 +236,6 @@ def over_block(function: Any, block: Block, *extras: jax.Array, **options: bool)
     The options are those of ``over_last_axes``.
     """
     arrays, (replicates, width) = (*block, *extras), block.keys.shape
-    if width * replicates <= _FEW_POINTS and _is_wide(function, arrays):
-        along_rows = jax.vmap(function, -1, 0)
-        results = jax.vmap(along_rows, -1, 0)(*arrays)
-        return jax.tree.map(lambda x: jnp.moveaxis(x, (1, 0), (-2, -1)), results)
     if width > 1:
         return over_last_axes(function, arrays, (replicates, width), **options)
     # A last axis of one can make XLA's sums ten times slower.

@@ -14,9 +14,8 @@ from jaxint.core.arrays import stored, working_dtype
 from jaxint.core.batching import any_lane, in_chunks
 from jaxint.core.block_sum import block_width, fold_blocks
 from jaxint.core.compiling import Effort, compiled
-from jaxint.core.vectorize import over_last_axes
 from jaxint.sampling import pareto
-from jaxint.sampling.points import Plan, Points, indices, over_block
+from jaxint.sampling.points import Plan, Points, each, indices, over_block
 from jaxint.sampling.problem import Problem, Terms
 from jaxint.sampling.tally import LogMoments, Moments
 
@@ -115,12 +114,7 @@ def no_totals(problem: Problem, plan: Plan) -> Totals:
 
 
 def _each(function: Any, terms: Terms, *extras: Any) -> Any:
-    """Apply ``function(terms, *extras)`` to each point of a block."""
-    leaves, structure = jax.tree.flatten((terms, *extras))
-    batch = leaves[0].shape[-2:]
-    return over_last_axes(
-        lambda *point: function(*jax.tree.unflatten(structure, point)), leaves, batch
-    )
+    return each(function, jax.tree.leaves(terms)[0].shape[-2:], terms, *extras)
 
 
 def _screen(

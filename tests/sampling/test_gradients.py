@@ -268,3 +268,10 @@ def test_importance_across_a_moving_edge_of_the_target_from_a_moving_proposal():
         return jnp.stack([result.value, result.log_normalizer.value])
 
     np.testing.assert_allclose(jax.jacrev(run)(1.0), [math.e * special.exp1(1), -1], atol=3e-3)
+
+
+def test_an_edge_of_the_target_that_lies_on_an_end_of_the_proposal():
+    def run(t):
+        return jaxint.importance(KEY, jnp.square, Uniform(0, t), Uniform(0, 3), 1024).value
+
+    assert jax.grad(run)(3.0) == pytest.approx(2, abs=0.01)

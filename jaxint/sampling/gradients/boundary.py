@@ -20,9 +20,10 @@ from jaxint.core.derivatives import restrict
 from jaxint.core.failure import Verdict, trust
 from jaxint.core.status import Status, flag
 from jaxint.sampling.gradients.crossing import Crossing, Fault, Passages, examine, pick
-from jaxint.sampling.gradients.paths import Ground, Layout, Path, direction_of, each
+from jaxint.sampling.gradients.paths import Ground, Layout, Path, direction_of
 from jaxint.sampling.gradients.search import search
 from jaxint.sampling.gradients.subject import Subject
+from jaxint.sampling.points import each
 from jaxint.sampling.problem import Answer
 
 _REFUSALS = {

@@ -55,6 +55,7 @@ class Notes:
     uses_key: bool = False
     has_noise: bool = False  # it draws continuous variates from the key, which can slide
     has_while: bool = False
+    has_leaps: bool = False  # a level may depend on another switch's choice
     drops_rules: bool = False
     hidden: Trait = Trait.NONE  # what may happen where there is no level to read
     refusals: list[str] = field(default_factory=list)
@@ -96,7 +97,7 @@ def _fitted(var: Any, trait: Trait) -> Trait:
     """Whole numbers neither slide nor move: their leaps belong to the switch that made them."""
     if jnp.issubdtype(var.aval.dtype, jnp.inexact):
         return trait & ~(Trait.BITS | Trait.JUMPS)
-    return trait & (Trait.RANDOM | Trait.BITS)
+    return trait & (Trait.RANDOM | Trait.BITS | Trait.LEAPS)
 
 
 def _step(
@@ -127,7 +128,9 @@ def _step(
     step = _switch_step(eqn, operands, result, notes, is_joined)
     result |= Trait.KINKS if name == "sort" else Trait.NONE
     if name in _STEPS:
-        result = Trait.RANDOM
+        result = Trait.RANDOM | incoming & Trait.LEAPS
+    if step.switch is not None and step.switch.harm == Trait.JUMPS:
+        result |= Trait.LEAPS
     return step, [result] * len(eqn.outvars)
 
 
@@ -174,6 +177,7 @@ def _switch_step(
             )
         return Step(eqn, "apply")
     notes.has_jumps |= varies and (harm == Trait.JUMPS or notes.has_poles)
+    notes.has_leaps |= notes.has_poles or Trait.LEAPS in incoming
     shape = jax.eval_shape(switch.level, *(var.aval for var in eqn.invars)).value.shape
     return Step(eqn, "switch", (), switch, (varies,) * math.prod(shape))
 
@@ -215,6 +219,7 @@ def _merged(*columns: Sequence[Trait]) -> list[Trait]:
 def _cond(eqn: JaxprEqn, operands: list[Trait], notes: Notes) -> tuple[Step, list[Trait]]:
     parts = tuple(_walk(branch, operands[1:], notes) for branch in eqn.params["branches"])
     moves = tuple(moves for part in parts for moves in part.moves)
+    notes.has_leaps |= Trait.LEAPS in operands[0] and bool(moves)
     results = _merged([operands[0]] * len(eqn.outvars), *(part.results for part in parts))
     return Step(eqn, "cond", parts, None, moves), results
 
@@ -243,6 +248,6 @@ def _while(eqn: JaxprEqn, operands: list[Trait], notes: Notes) -> tuple[Step, li
     b = a + eqn.params["body_nconsts"]
     body, carry = _settled(eqn.params["body_jaxpr"], operands[a:b], operands[b:], [], notes)
     test = _walk(eqn.params["cond_jaxpr"], [*operands[:a], *carry], notes)
-    notes.has_while = True
+    notes.has_while = notes.has_leaps = True
     moves = (body.moves + test.moves) * WHILE_SLOTS
     return Step(eqn, "loop", (test, body), None, moves), _merged(carry, test.results * len(carry))

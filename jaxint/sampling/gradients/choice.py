@@ -21,6 +21,8 @@ from jaxint.sampling.gradients.subject import Charted, Subject
 from jaxint.sampling.points import Plan
 from jaxint.sampling.stream import block_footprint
 
+_FEW_DIMENSIONS = 8
+
 
 class Rim(NamedTuple):
     """The arguments of the series over paths."""
@@ -55,7 +57,8 @@ class Choices:
         if order and estimator == "auto" and not self.is_outlined:
             finding = self._find(order, moving.subject)
             estimator = "score" if finding.needs_score else estimator
-            charted = finding.charted if finding.charted.notes.drops_rules else None
+            if finding.charted.notes.drops_rules:
+                charted = Charted.of(Subject.sealed_terms, *self._parts(moving.subject), order)
         if "score" in estimator:
             term = partial(interior.by_score, estimator == "score")
             return Series(term, self.plan.length, self.footprint, estimator)
@@ -86,11 +89,16 @@ class Choices:
             self.findings[key] = self._look(order, moving)
         return self.findings[key]
 
+    def _parts(self, moving: Subject) -> tuple[Subject, Subject]:
+        """Return the subject's shapes and which of them move, less a copy that is not needed."""
+        if _steps_move(moving):
+            return self.outer, moving
+        return self.outer._replace(steady=None), moving._replace(steady=None)
+
     def _look(self, order: int, moving: Subject) -> _Finding:
-        subject = self.outer
-        if not _steps_move(moving):
-            subject, moving = subject._replace(steady=None), moving._replace(steady=None)
-        charted, dist = Charted.of(subject, moving, order), subject.problem.dist
+        subject, moving = self._parts(moving)
+        terms = partial(Subject.widened_terms, moving=moving.problem.dist)
+        charted, dist = Charted.of(terms, subject, moving, order), subject.problem.dist
         notes, refusals = charted.notes, charted.notes.refusals
         if Trait.KINKS in notes.hidden & notes.harms:
             refusals = ["it is a second derivative across a pooled or scattered maximum."]
@@ -98,12 +106,14 @@ class Choices:
             Layout.of(charted, dist, self.plan, self.may_stop, order) if charted.has_edges else None
         )
         edges = layout and Edges(layout, moving, order, self.throw)
-        is_hard = order > 2 or (
-            order == 2 and notes.has_jumps and edges and edges.layout.has_corners
-        )
         can_score = not (self.is_outlined or subject.steady or self.problem.for_derivatives)
-        if edges and is_hard and can_score and _keeps_support(dist, moving.problem.dist):
-            held = Charted.of(subject, moving, order, is_held=True)
+        if (
+            edges
+            and can_score
+            and _prefers_score(edges)
+            and _keeps_support(dist, moving.problem.dist)
+        ):
+            held = Charted.of(lambda *point: Subject.held_terms(*point)[0], subject, moving, order)
             if not (held.has_edges or held.notes.refusals):
                 return _Finding(charted, needs_score=True)
         return _Finding(charted, edges, refusal=next(iter(refusals), None))
@@ -118,15 +128,26 @@ def _steps_move(moving: Subject) -> bool:
     return any(jax.tree.leaves([marks for _, marks in moving.problem.dist.stepped_parameters()]))
 
 
+def _prefers_score(edges: Edges) -> bool:
+    """Say whether the score, where it is right, serves better than the edges' own terms."""
+    layout, order = edges.layout, edges.order
+    if order > 2 or (order == 2 and layout.charted.notes.has_jumps and layout.has_corners):
+        return True
+    # Steps have no pathwise variance to keep. Paths are good for one, and Sobol' points for many.
+    is_flat = not any(Trait.SLIDES in result for result in layout.charted.chart.results)
+    is_low = layout.plan.is_sobol and layout.slides.sum() <= _FEW_DIMENSIONS
+    return is_flat and is_low and layout.has_corners
+
+
 def _keeps_support(dist: Distribution, moving: Distribution) -> bool:
     """Say whether the score is sure to be right: there is a density, and its support stays put."""
 
-    def is_bounded(node: Any) -> bool:
-        return isinstance(node, Uniform | Foreign)
+    def is_doubtful(node: Any) -> bool:
+        return isinstance(node, Uniform | Foreign | Mixture)
 
-    parts = [part for part in jax.tree.leaves(moving, is_leaf=is_bounded) if is_bounded(part)]
-    is_sure = not any(isinstance(part, Foreign) or any(jax.tree.leaves(part)) for part in parts)
-    return is_sure and (isinstance(dist, Joint | Mixture) or dist.is_smooth)
+    parts = [part for part in jax.tree.leaves(moving, is_leaf=is_doubtful) if is_doubtful(part)]
+    is_sure = all(isinstance(part, Uniform) and not any(jax.tree.leaves(part)) for part in parts)
+    return is_sure and (isinstance(dist, Joint) or dist.is_smooth)
 
 
 def _across(edges: Edges, rim: Rim, start: Any, width: int) -> Any:

@@ -121,7 +121,12 @@ def _summary(slopes: PyTree, estimate: Estimate) -> tuple[PyTree, ...]:
     hidden = jnp.nan_to_num(jnp.sqrt(jnp.maximum(estimate.error**2 - shown, 0)) / size)
     hidden = jnp.minimum(hidden, 64 / evals)
     errors, statuses = zip(*(_error(leaf, 4 / evals, hidden) for leaf in leaves), strict=True)
-    statuses = tuple(jnp.maximum(own, status) for own in statuses)
+    # Replicates that were cut off from the derivative would give an error of zero.
+    pairs = zip(jax.tree.leaves(value), leaves, strict=True)
+    lost = [flag((whole != 0) & ~jnp.any(parts, -1), Status.NO_VARIATION) for whole, parts in pairs]
+    statuses = tuple(
+        jnp.maximum(jnp.maximum(*both), status) for both in zip(statuses, lost, strict=True)
+    )
     errors = tuple(jnp.where(s, jnp.inf, e) for e, s in zip(errors, statuses, strict=True))
     return value, replicates, jax.tree.unflatten(structure, errors), gravest(status, *statuses)
 

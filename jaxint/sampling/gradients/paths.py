@@ -7,7 +7,6 @@ kind crosses it, which keeps every weight bounded.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,21 +14,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxint.core.arrays import PyTree, dot, working_dtype
+from jaxint.core.arrays import dot, working_dtype
 from jaxint.core.bits import signed_tails
+from jaxint.core.elementary import WAVES
 from jaxint.core.splitmix import splitmix
-from jaxint.core.vectorize import over_last_axes
 from jaxint.distributions.gaussian import normal_quantile
 from jaxint.distributions.steps import stepped_coordinates
 from jaxint.sampling import sobol
 from jaxint.sampling.gradients.reading import Reader, Sides
 from jaxint.sampling.gradients.subject import Charted, Subject
-from jaxint.sampling.points import Plan, Points, indices, spare_points
+from jaxint.sampling.points import Plan, Points, each, indices, spare_points
 from jaxint.sampling.problem import Answer
 
 CELLS = 12
 _PURPOSE = 104
-_PILOTS = 32
+_PILOTS = 64
 _CIRCLE_SHARE = 0.002  # lines take an edge until its normal is about 75 degrees from them
 DRAWS_PER_PATH = 16
 _DRAWS_PER_SEGMENT = 8
@@ -48,16 +47,6 @@ class Path(NamedTuple):
     offset: jax.Array
     choice: jax.Array
     guess: jax.Array  # chooses among cells that show nothing, which would scramble ``choice``
-
-
-def each(
-    function: Callable[..., PyTree], batch: tuple[int, ...], *trees: Any, **options: bool
-) -> Any:
-    """Apply a function of pytrees to each path of a block."""
-    leaves, structure = jax.tree.flatten(trees)
-    return over_last_axes(
-        lambda *xs: function(*jax.tree.unflatten(structure, xs)), leaves, batch, **options
-    )
 
 
 def _tails(z: jax.Array) -> jax.Array:
@@ -198,7 +187,9 @@ class Ground(NamedTuple):
     ) -> tuple[tuple[Answer, jax.Array], jax.Array]:
         """Return the influence and the levels at a spot, and whether the point counts."""
         layout, subject = self.layout, self.subject
-        mix = [jnp.cos(spot[1]), jnp.sin(spot[1]), *spot[2:]] if layout.has_circles else []
+        mix = (
+            [WAVES["cos"](spot[1]), WAVES["sin"](spot[1]), *spot[2:]] if layout.has_circles else []
+        )
 
         def noise(bits: jax.Array) -> jax.Array:
             """Equal bits give equal paths, so a simulator may use a key twice."""
@@ -236,8 +227,13 @@ def direction_of(layout: Layout, subject: Subject, key: jax.Array) -> jax.Array:
     normals = pull_back(is_nearest.astype(dtype))[0] * slides[None]
     weights = 1 / (1 + gaps.min(1, keepdims=True) ** 2)
     normals = _unit(normals) * weights
-    first = normals[jnp.argmax(jnp.sum(normals * normals, 1))]
-    return lax.fori_loop(0, 6, lambda _, d: _unit(dot(dot(normals, d), normals)), first)
+    longest = normals[jnp.argmax(jnp.sum(normals * normals, 1))]
+
+    def aligned(_: Any, direction: jax.Array) -> jax.Array:
+        """Add up the normals, each turned to face along the last sum. A box gives its diagonal."""
+        return _unit(dot(jnp.sign(dot(normals, direction)), normals))
+
+    return lax.fori_loop(0, 6, aligned, normals.sum(0) + longest / 2)
 
 
 def _unit(vectors: jax.Array) -> jax.Array:

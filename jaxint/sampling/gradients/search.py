@@ -14,8 +14,10 @@ from jax import lax
 
 from jaxint.core.arrays import PyTree, working_dtype
 from jaxint.core.batching import any_lane, select
+from jaxint.core.bits import signed_tails
 from jaxint.core.structure import Trait
-from jaxint.sampling.gradients.paths import CELLS, Ground, Path, each
+from jaxint.sampling.gradients.paths import CELLS, Ground, Path
+from jaxint.sampling.points import each
 
 _MOST_SPLITS = 64
 _NEWTON_SPLITS = 8  # after so many, every other split is a halving
@@ -103,13 +105,19 @@ def _signs(ground: Ground, left: Node, right: Node) -> tuple[jax.Array, jax.Arra
     behind = (right.levels - width * right.slopes > 0) != (right.levels > 0)
     crosses = part.flips | part.waves
     # Any switch can make another level leap, and so hide that it has been through zero.
-    may_leap = crosses.any()
+    may_leap = crosses.any() & ground.layout.charted.notes.has_leaps
     may_cross = ahead & behind | (ahead | behind) & may_leap
     # One that is near zero and far from straight may have dipped where no tangent points.
     chord = right.levels - left.levels
     bend = jnp.abs(width * left.slopes - chord) + jnp.abs(width * right.slopes - chord)
     is_bent = bend > jnp.abs(left.levels) + jnp.abs(right.levels)
-    signs = jnp.where(crosses, 1, jnp.where(may_cross, 0.5, 0.1 * is_bent))
+    # Flips all one way seldom cancel, so the step in the height tells what they are worth.
+    rises = [jnp.any(part.flips & moves & side) for side in (chord > 0, chord < 0)]
+    is_telling = part.flips & ~part.waves & ~(rises[0] & rises[1])
+    is_telling &= Trait.KINKS not in ground.layout.charted.notes.harms
+    signs = jnp.where(
+        crosses, jnp.where(is_telling, 0.03, 1), jnp.where(may_cross, 0.5, 0.1 * is_bent)
+    )
     signs = jnp.sum(signs * moves, dtype=width.dtype)
     return signs + 1e-3 * (Trait.JUMPS in ground.layout.charted.notes.hidden), may_leap
 
@@ -203,8 +211,9 @@ def _regrouped(paths: Path, state: _State) -> tuple[Path, jax.Array]:
     segment, offset, shift = (
         jnp.take_along_axis(x, source, 1) for x in (paths.segment, paths.offset, paths.guess)
     )
+    jitter = signed_tails(*jnp.moveaxis(jax.random.key_data(paths.key), -1, 0)) + 0.5
     # Shifted at random, so that replicates do not all round a share the same way.
-    choice = ((turn.astype(shift.dtype) + paths.choice) / copies.astype(shift.dtype) + shift) % 1
+    choice = ((turn.astype(shift.dtype) + jitter) / copies.astype(shift.dtype) + shift) % 1
     copies = jnp.where(rank < wanted, copies.astype(choice.dtype), jnp.inf)
     return paths._replace(segment=segment, offset=offset, choice=choice), copies
 

@@ -1,5 +1,6 @@
 """A problem as a derivative sees it: one point's influence, and the switches on the way to it."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,10 +14,10 @@ from jaxint.core.structure import Trait
 from jaxint.distributions.base import Distribution
 from jaxint.distributions.joint import Joint
 from jaxint.distributions.mixture import Mixture
-from jaxint.distributions.steps import odds, stepped_coordinates
-from jaxint.distributions.supports import Interval
+from jaxint.distributions.steps import odds
 from jaxint.sampling.gradients.chart import Chart, Notes, chart_of
 from jaxint.sampling.gradients.reading import Reader, Sides
+from jaxint.sampling.gradients.seals import sealed_density, sealed_draws, widened
 from jaxint.sampling.problem import Answer, Problem, Terms
 
 
@@ -52,11 +53,21 @@ class Subject(NamedTuple):
     def sealed_terms(self, tails: jax.Array, key: jax.Array) -> Terms:
         """Return ``terms``, with what is known to be smooth inside calls that no chart opens."""
         dist, target = self.problem.dist, self.problem.target
-        own = self._replace(problem=replace(self.problem, target=_sealed_density(target, dist)))
+        own = self._replace(problem=replace(self.problem, target=sealed_density(target, dist)))
         if self.steady is None and not isinstance(dist, Joint | Mixture) and not dist.is_smooth:
             return own.problem.terms(tails, key)
-        x = _sealed_draws(dist if self.steady is None else self.steady).transform(tails, key)
-        return own._weighed(x, _sealed_density(dist, dist))
+        x = sealed_draws(dist if self.steady is None else self.steady).transform(tails, key)
+        return own._weighed(x, sealed_density(dist, dist))
+
+    def widened_terms(self, tails: jax.Array, key: jax.Array, moving: Distribution) -> Terms:
+        """Return ``sealed_terms`` from a proposal that reaches past its ends, where it stays put.
+
+        A target's edge may lie right on such an end, and no path would cross it there.
+        """
+        if self.problem.target is None or self.steady is not None:
+            return self.sealed_terms(tails, key)
+        wide = replace(self.problem, dist=widened(self.problem.dist, moving))
+        return self._replace(problem=wide).sealed_terms(tails, key)
 
 
 class Charted(NamedTuple):
@@ -67,16 +78,13 @@ class Charted(NamedTuple):
     structure: Any
 
     @classmethod
-    def of(cls, subject: Subject, moving: Subject, order: int, is_held: bool = False) -> "Charted":
-        """Chart a subject, given shapes and which leaves move. A held point does not move."""
-
-        def terms(subject: Subject, tails: jax.Array, key: jax.Array) -> Terms:
-            return (
-                subject.held_terms(tails, key)[0] if is_held else subject.sealed_terms(tails, key)
-            )
-
+    def of(
+        cls, terms: Callable[..., Terms], subject: Subject, moving: Subject, order: int
+    ) -> "Charted":
+        """Chart ``terms(subject, tails, key)``, given shapes and which leaves move."""
         point = jax.eval_shape(Problem.example, subject.problem)
-        closed, shapes = jax.make_jaxpr(terms, return_shape=True)(subject, *point)
+        trace = jax.make_jaxpr(lambda *args: terms(*args), return_shape=True)
+        closed, shapes = trace(subject, *point)
         inputs = [Trait.MOVES if moves else Trait.NONE for moves in jax.tree.leaves(moving)]
         inputs += [Trait.RANDOM | Trait.SLIDES, Trait.RANDOM | Trait.BITS]
         return cls(*chart_of(closed, inputs, order), jax.tree.structure(shapes))
@@ -98,63 +106,3 @@ class Charted(NamedTuple):
         results, levels = reader.run(self.chart, [*jax.tree.leaves(subject), tails, key], sides)
         levels = levels if self.chart.moves else jnp.ones(1, levels.dtype)
         return self.structure.unflatten(results), levels
-
-
-class _Sealed(Distribution):
-    fields = ("inner",)
-    inner: Distribution
-
-    def __init__(self, inner: Distribution) -> None:
-        vars(self).update(inner=inner)
-
-    @property
-    def dimension(self) -> int:
-        return self.inner.dimension
-
-    def transform(self, tails: jax.Array, key: jax.Array | None) -> PyTree:
-        return self._transform(tails)
-
-    @jax.jit
-    def _transform(self, tails: jax.Array) -> PyTree:
-        return self.inner.transform(tails, None)
-
-    @jax.jit
-    def log_prob(self, x: PyTree) -> jax.Array:
-        return self.inner.log_prob(x)
-
-
-def _sealed_draws(dist: Distribution) -> Distribution:
-    """Seal each part whose draws cannot leap along a path, which leaves discrete choices alone."""
-    if isinstance(dist, Joint):
-        return Joint([_sealed_draws(part) for part in dist.parts], dist.structure)
-    if not isinstance(dist, Mixture):
-        return _Sealed(dist) if dist.is_smooth else dist
-    if not isinstance(dist.components, tuple):
-        return _Sealed(dist)
-    is_left_alone = stepped_coordinates(dist)[1:]
-
-    def component(part: Distribution) -> Distribution:
-        leaps = stepped_coordinates(part) & ~is_left_alone[: part.dimension]
-        return part if leaps.any() else _sealed_draws(part)
-
-    parts = _Sealed(dist.choice), tuple(map(component, dist.components))
-    return jax.tree.unflatten(
-        jax.tree.structure(dist, is_leaf=lambda node: node is not dist), parts
-    )
-
-
-def _sealed_density(target: Any, proposal: Distribution) -> Any:
-    """Seal each built-in density that has no edge among the proposal's draws."""
-    if isinstance(target, Joint) and isinstance(proposal, Joint):
-        parts = list(map(_sealed_density, target.parts, proposal.parts))
-        return Joint(parts, target.structure) if target.structure == proposal.structure else target
-    if not (isinstance(target, Distribution) and target.is_smooth):
-        return target
-    outer, inner = target.support, proposal.support
-    if target is proposal or not isinstance(outer, Interval) or not outer.may_end:
-        return _Sealed(target)
-    if not isinstance(inner, Interval):
-        return target
-    ends = outer.low, inner.low, inner.high, outer.high
-    is_inside = all(isinstance(end, float) for end in ends) and list(ends) == sorted(ends)
-    return _Sealed(target) if is_inside else target
