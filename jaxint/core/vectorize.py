@@ -77,8 +77,8 @@ class Interpreter:
     ) -> None:
         self.batch, self.differentiable = batch, differentiable
         is_on_cpu = jax.default_backend() == "cpu"
-        self.inlined = FLOAT64 if inlines and is_on_cpu else {}
-        self.waves = WAVES if is_hot and is_on_cpu else {}
+        self.inlined: dict[str, Any] = FLOAT64 if inlines and is_on_cpu else {}
+        self.waves: dict[str, Any] = WAVES if is_hot and is_on_cpu else {}
 
     def run(self, closed: ClosedJaxpr, inputs: Sequence[Any]) -> list[Any]:
         jaxpr = closed.jaxpr

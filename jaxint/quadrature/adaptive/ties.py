@@ -64,5 +64,5 @@ def untied(
         return (state[0] == 0) | (state[0] == 1) & (state[1] > 0)
 
     first = np.int32(0), jnp.zeros((), blank[1].dtype), blank
-    _, size, found = lax.while_loop(goes_on, attempt, first)
-    return nudged(f, moving, size), *found
+    _, size, (jumps, speeds) = lax.while_loop(goes_on, attempt, first)
+    return nudged(f, moving, size), jumps, speeds

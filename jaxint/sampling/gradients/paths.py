@@ -49,7 +49,7 @@ class Path(NamedTuple):
     guess: jax.Array  # chooses among cells that show nothing, which would scramble ``choice``
 
 
-def _tails(z: jax.Array) -> jax.Array:
+def _tails(z: Any) -> jax.Array:
     sign = jnp.where(z > 0, -1, 1).astype(z.dtype)
     return sign / 2 * lax.erfc(sign * z * -math.sqrt(0.5))
 

@@ -34,8 +34,11 @@ class _Sealed(Distribution):
     def _transform(self, tails: jax.Array) -> PyTree:
         return self.inner.transform(tails, None)
 
-    @jax.jit
     def log_prob(self, x: PyTree) -> jax.Array:
+        return self._log_prob(x)
+
+    @jax.jit
+    def _log_prob(self, x: PyTree) -> jax.Array:
         return self.inner.log_prob(x)
 
 
