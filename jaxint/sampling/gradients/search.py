@@ -111,10 +111,10 @@ def _signs(ground: Ground, left: Node, right: Node) -> tuple[jax.Array, jax.Arra
     chord = right.levels - left.levels
     bend = jnp.abs(width * left.slopes - chord) + jnp.abs(width * right.slopes - chord)
     is_bent = bend > jnp.abs(left.levels) + jnp.abs(right.levels)
-    # Flips all one way seldom cancel, so the step in the height tells what they are worth.
+    # Among several switches, flips all one way seldom cancel: the step tells their worth.
     rises = [jnp.any(part.flips & moves & side) for side in (chord > 0, chord < 0)]
     is_telling = part.flips & ~part.waves & ~(rises[0] & rises[1])
-    is_telling &= Trait.KINKS not in ground.layout.charted.notes.harms
+    is_telling &= moves.sum() > 1 and Trait.KINKS not in ground.layout.charted.notes.harms
     signs = jnp.where(
         crosses, jnp.where(is_telling, 0.03, 1), jnp.where(may_cross, 0.5, 0.1 * is_bent)
     )
