@@ -77,7 +77,7 @@ def features_by_tier(t: jax.Array, is_curved: jax.Array, size: int) -> list[Feat
 
 def usable(size: int) -> Features:
     """Say which features each coordinate may use."""
-    shapes = jax.eval_shape(lambda: features_by_tier(*jnp.zeros((2, size)), size))
+    shapes = jax.eval_shape(lambda: features_by_tier(jnp.zeros(size), jnp.zeros(size), size))
     counts = np.array([[len(kind) for kind in tier] for tier in shapes])
     counts = counts.repeat([stop - start for start, stop in tiers(size)], 0)
     return Features(*(np.arange(each[-1])[None] < each[:, None] for each in counts.T))

@@ -53,7 +53,7 @@ def _roomiest(target: Fenced, start: jax.Array, top: Quadratic) -> Quadratic:
         return (jax.tree.map(lambda x: x[chosen], every), ends.point), None
 
     starts = jnp.stack([z, z + noise[0], top.point + noise[1]])
-    return lax.scan(leg, (top, starts), np.array(_LEGS, np.int32))[0][0]
+    return lax.scan(leg, (top, starts), jnp.array(_LEGS, np.int32))[0][0]
 
 
 def _ranking(target: Fenced, place: Quadratic, root: jax.Array) -> tuple[jax.Array, jax.Array]:

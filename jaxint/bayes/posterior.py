@@ -94,7 +94,8 @@ def posterior(
 
 
 def _values(summary: Summary) -> PyTree:
-    return summary.log_evidence.value, summary.mean.value, summary.sd
+    estimates = summary.log_evidence, summary.mean
+    return *({"value": x.value, "replicates": x.replicates} for x in estimates), summary.sd
 
 
 def _differentiable(modes: Modes, rung: Rung) -> Summary:
@@ -102,8 +103,8 @@ def _differentiable(modes: Modes, rung: Rung) -> Summary:
     summary, args = rung.attempt.summary, (rung.source, rung.totals, modes)
     log_evidence, mean, sd = with_derivatives(_values(summary), _formula, args)
     return summary._replace(
-        log_evidence=replace(summary.log_evidence, value=log_evidence),
-        mean=replace(summary.mean, value=mean),
+        log_evidence=replace(summary.log_evidence, **log_evidence),
+        mean=replace(summary.mean, **mean),
         sd=sd,
     )
 

@@ -1,6 +1,6 @@
 """Least squares for every coordinate at once. Arrays end in the axis of the points."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ _RIDGE = 1e-4
 _PENALTY = 3e-3
 
 
-def _swept(gram: jax.Array, right: jax.Array, is_full: bool) -> jax.Array:
+def _swept(gram: jax.Array, right: jax.Array | np.ndarray, is_full: bool) -> jax.Array:
     """Run Gaussian elimination below each pivot and, if ``is_full``, above it too.
 
     LAPACK is not used, as two batched calls at once can deadlock a small thread pool.
@@ -52,10 +52,10 @@ class Basis(NamedTuple):
     mixing: jax.Array
     values: jax.Array
     weighted: jax.Array
-    is_used: np.ndarray
+    is_used: Any
 
     @classmethod
-    def of(cls, features: jax.Array, weights: jax.Array, is_used: np.ndarray) -> "Basis":
+    def of(cls, features: jax.Array, weights: jax.Array, is_used: Any) -> "Basis":
         """The first feature is the constant, which alone has no penalty."""
         gram, size = dot(features * weights[None], features.T), len(features)
         unit = np.eye(size, dtype=gram.dtype)
@@ -96,7 +96,7 @@ class Outer(NamedTuple):
         features: jax.Array,
         factors: jax.Array,
         weights: jax.Array,
-        is_used: np.ndarray,
+        is_used: Any,
         basis: Basis,
     ) -> "Outer":
         """``factors`` has a row for each coordinate."""

@@ -56,8 +56,9 @@ class Source(NamedTuple):
 
     def target(self, stage: Stage) -> Any:
         """Return the log density that a stage weighs."""
-        is_open = stage == Stage.SINGLE or self.fence is None
-        return self.model if is_open else Fenced(self.model, *self.fence)
+        if stage == Stage.SINGLE or self.fence is None:
+            return self.model
+        return Fenced(self.model, *self.fence)
 
 
 def by_stage(run: Callable[..., PyTree], source: Source, *args: PyTree) -> PyTree:

@@ -85,6 +85,7 @@ def summarise(
     """Read a stream's totals. The values are differentiable in the problem."""
     outcome = conclude(key, problem, plan, totals, throw)
     proposal, target = lax.stop_gradient((problem.dist, problem.target))
+    assert isinstance(proposal, Proposal)
     weighted, unflatten = outcome.estimate, proposal.space.layout.unflatten
 
     evidence = replace(weighted.log_normalizer, quantity="log evidence")

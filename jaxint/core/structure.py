@@ -27,6 +27,8 @@ class Trait(enum.Flag):
     KINKS = enum.auto()
     JUMPS = enum.auto()
     POLES = enum.auto()  # a quotient, which may pass through infinity
+    SOARS = enum.auto()  # one whose pole moves, and that has only been scaled or shifted since
+    FAILS = enum.auto()  # turns to NaN past an edge, as a log does
     HIDDEN = enum.auto()  # a kink or a jump inside a loop, a branch, a sort or the like
     POSITIVE = enum.auto()  # is sure to be
     SLIDES = enum.auto()  # changes smoothly along a path through the draws
@@ -54,6 +56,8 @@ _KEEP_ZEROS = {"mul", "sqrt", "reduce_sum", "convert_element_type", "broadcast_i
 _IN_THE_OPEN = {"abs", "max", "min", "clamp", "lt", "le", "gt", "ge", "floor", "ceil", "round"}
 _IN_THE_OPEN |= {"sign", "rem", "atan2"}
 _ORDERINGS = {"lt", "le", "gt", "ge", "eq", "ne", "max", "min", "reduce_max", "reduce_min"}
+_KEEP_POLES = {"mul", "div", "add", "sub", "neg", "convert_element_type", "broadcast_in_dim"}
+_CAPS = {"tanh", "erf", "erfc", "logistic", "clamp", "max", "min"}  # they make a jump of a pole
 _POLES = {"log": 0, "rsqrt": 0, "pow": 0, "div": 1}  # the operand that must not vanish
 
 
@@ -92,6 +96,9 @@ def through(eqn: JaxprEqn, operands: list[Trait]) -> Trait:
         return incoming & ~Trait.MOVES
     if name not in _KEEP_ZEROS:
         incoming &= ~Trait.VANISHES
+    is_capped = name in _CAPS and Trait.SOARS in incoming
+    if name not in _KEEP_POLES:
+        incoming &= ~Trait.SOARS
     if Trait.VARIES not in incoming:
         return incoming
     if name in _ORDERINGS and eqn.invars[0].aval.dtype.kind in "biu":
@@ -103,7 +110,11 @@ def through(eqn: JaxprEqn, operands: list[Trait]) -> Trait:
         own |= Trait.HIDDEN
     if name == "div" and Trait.RANDOM in operands[1]:
         own |= Trait.POLES
-    if name == "atan" and Trait.POLES in incoming:
+    if (name == "div" and Trait.VARIES in operands[1]) or (
+        name == "integer_pow" and eqn.params["y"] < 0
+    ):
+        own |= Trait.POLES | Trait.SOARS
+    if is_capped or (name == "atan" and Trait.POLES in incoming):
         own |= Trait.JUMPS
     if name in ("sqrt", "cbrt", "pow") and Trait.VANISHES in operands[0]:
         own |= Trait.KINKS

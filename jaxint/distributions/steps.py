@@ -6,6 +6,7 @@ every outcome a fair chance, as one that is now rare or impossible still matters
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -44,6 +45,20 @@ def steadied(dist: Distribution) -> Distribution:
         return jax.tree.map(lambda leaf: fair(part, lax.stop_gradient(leaf)), part)
 
     return jax.tree.map(steady, dist, is_leaf=_is_discrete)
+
+
+def enlivened(target: Any) -> Any:
+    """Give a target's impossible outcomes a slight chance, as a weight of zero has no slope."""
+
+    def moved(part: Any, leaf: jax.Array) -> jax.Array:
+        slight, is_full = np.finfo(leaf.dtype).eps ** 0.5, isinstance(part, Bernoulli) & (leaf == 1)
+        return leaf + jnp.where(leaf == 0, slight, -slight * is_full).astype(leaf.dtype)
+
+    def each(part: Any) -> Any:
+        may_vanish = isinstance(part, Bernoulli | Poisson)
+        return jax.tree.map(partial(moved, part), part) if may_vanish else part
+
+    return jax.tree.map(each, target, is_leaf=_is_discrete)
 
 
 def odds(dist: Any, steady: Any, tails: jax.Array) -> Any:

@@ -88,6 +88,8 @@ def test_evidence_and_expectations_are_differentiable():
 
     p = jnp.array([1.5, 0.8])
     np.testing.assert_allclose(jax.jacrev(ours)(p), jax.jacrev(exact)(p), atol=2e-3)
+    _, slope = jaxint.value_and_grad(lambda total: fit_counts(KEY, total, 1.0).log_evidence)(3.0)
+    assert_holds(slope, special.digamma(5) - math.log(2), at_most=1e-3)
     with fails("quantiles and draws"):
         jax.grad(lambda total: fit_counts(KEY, total, 1.0).quantile(0.5))(3.0)
 

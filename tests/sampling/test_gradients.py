@@ -99,6 +99,25 @@ _straight_through.defjvps(lambda step, *_: step)
 _ramp.defjvps(lambda step, _, x: jnp.where(x > 0, step, 0))
 
 
+def test_jumps_from_a_capped_pole_or_a_test_for_nan():
+    t, gaps = 0.4, np.arange(0.0005, 8, 0.001)
+    capped = 0.001 * np.tanh(1 / gaps) @ ((t - gaps) * pdf(t - gaps) - (t + gaps) * pdf(t + gaps))
+    cases = [
+        (lambda x, t: jnp.tanh(1 / (x - t)), capped),
+        (lambda x, t: jnp.isnan(jnp.log(x - 2 * t)), 2 * pdf(2 * t)),
+        (lambda x, t: jnp.where(jnp.isfinite(jnp.sqrt(3 * t - x)), x, 0), 9 * t * pdf(3 * t)),
+    ]
+    assert_slopes(cases, lambda t: NORMAL, t)
+
+
+def test_an_impossible_outcome_of_a_target_has_its_slope():
+    def estimate(p):
+        target, proposal = Bernoulli(p), Bernoulli(np.full(2, 0.5))
+        return jaxint.importance(KEY, lambda x: 3.0 * x[0] - x[1], target, proposal, 4096).value
+
+    np.testing.assert_allclose(jax.grad(estimate)(jnp.array([0.0, 1.0])), [3, -1], atol=0.01)
+
+
 def test_jumps_however_they_are_written():
     t, whole = 0.5, np.arange(-8, 9)
     cases = [

@@ -52,6 +52,7 @@ class Notes:
     has_jumps: bool = False  # a moving switch may be more than a kink
     has_poles: bool = False  # or another way in which a kink or a zero makes a jump
     has_roots: bool = False  # which make a kink of a zero
+    has_masks: bool = False  # a test for NaN, which makes a jump of the end of a domain
     uses_key: bool = False
     has_noise: bool = False  # it draws continuous variates from the key, which can slide
     has_while: bool = False
@@ -65,8 +66,11 @@ def chart_of(closed: ClosedJaxpr, inputs: Sequence[Trait], order: int) -> tuple[
     """Follow the switches that matter to a derivative of this order."""
     notes = Notes(Trait.JUMPS | (Trait.KINKS if order > 1 else Trait.NONE))
     chart = _walk(closed, inputs, notes)
+    harms = notes.harms | (Trait.FAILS if notes.has_masks else Trait.NONE)
     if notes.has_poles or (notes.has_roots and order > 1):
-        notes = Notes(Trait.JUMPS | Trait.KINKS | Trait.VANISHES)
+        harms |= Trait.KINKS | Trait.VANISHES
+    if harms != notes.harms:
+        notes = Notes(harms)
         chart = _walk(closed, inputs, notes)
     return chart, notes
 
@@ -121,6 +125,8 @@ def _step(
     if is_positive or (name == "sign" and Trait.POSITIVE in operands[0]):
         return Step(eqn, "apply"), [incoming & ~Trait.VANISHES | Trait.POSITIVE]
     result = through(eqn, [each & ~Trait.POSITIVE for each in operands])
+    if name == "div" and Trait.POSITIVE in operands[1]:
+        result &= ~Trait.SOARS | operands[0]
     result |= Trait.POSITIVE if name == "exp" else Trait.NONE
     if Trait.BITS in incoming and name == "convert_element_type":
         kind = eqn.outvars[0].aval.dtype.kind
@@ -156,12 +162,14 @@ def _switch_step(
 ) -> Step:
     name, incoming = eqn.primitive.name, union(operands)
     switch, varies = switch_of(eqn), Trait.VARIES in incoming
-    if varies and Trait.JUMPS in result and (switch is None or switch.harm == Trait.VANISHES):
+    if varies and Trait.JUMPS in result and (switch is None or switch.harm != Trait.JUMPS):
         is_opaque = Trait.HIDDEN in through(eqn, [Trait.VARIES] * len(operands))
         notes.hidden |= Trait.JUMPS if is_opaque else Trait.NONE
         notes.has_poles |= not is_opaque and name != "convert_element_type"
     if varies and name in ("sqrt", "cbrt", "pow"):
         notes.has_roots |= Trait.VANISHES in operands[0]
+    is_mask = name == "is_finite" or (name in ("eq", "ne") and eqn.invars[0] is eqn.invars[1])
+    notes.has_masks |= varies and is_mask
     if switch is None:
         if varies and name.startswith(("reduce_window_m", "scatter-m")) and "mul" not in name:
             notes.hidden |= Trait.KINKS
@@ -176,7 +184,7 @@ def _switch_step(
                 "with jax.random, or put its distribution into dist."
             )
         return Step(eqn, "apply")
-    notes.has_jumps |= varies and (harm == Trait.JUMPS or notes.has_poles)
+    notes.has_jumps |= varies and (harm in Trait.JUMPS | Trait.FAILS or notes.has_poles)
     notes.has_leaps |= notes.has_poles or Trait.LEAPS in incoming
     shape = jax.eval_shape(switch.level, *(var.aval for var in eqn.invars)).value.shape
     return Step(eqn, "switch", (), switch, (varies,) * math.prod(shape))
@@ -190,7 +198,7 @@ def _call(
     name = eqn.params.get("name") or body.jaxpr.debug_info.func_name or ""
     is_plain_rule = is_library_rule(eqn) and not name.startswith("relu")
     if is_own(body.jaxpr) or is_plain_rule or name in _FINITE:
-        incoming = union(operands) & ~(Trait.POSITIVE | Trait.VANISHES)
+        incoming = union(operands) & ~(Trait.POSITIVE | Trait.VANISHES | Trait.SOARS)
         incoming |= Trait.STUCK if Trait.BITS in incoming else Trait.NONE
         return Step(eqn, "apply"), [incoming] * len(eqn.outvars)
     part = _walk(body, operands, notes, is_joined or name in _JOINED)

@@ -22,7 +22,7 @@ class Level(NamedTuple):
 
 
 class Switch(NamedTuple):
-    """What an operation may do to a function: JUMPS, KINKS, or VANISHES for a possible zero."""
+    """What an operation may do to a function: JUMPS, KINKS, FAILS, or VANISHES for a zero."""
 
     harm: Trait
     level: Callable[..., Level]
@@ -134,5 +134,8 @@ _ELEMENTWISE = {
     "rem": Switch(Trait.JUMPS, _remainder),
     "abs": Switch(Trait.KINKS, _sign),
     "clamp": Switch(Trait.KINKS, lambda low, x, high: Level(jnp.stack([x - low, x - high]))),
+    **dict.fromkeys(("log", "sqrt", "rsqrt", "pow"), Switch(Trait.FAILS, _sign)),
+    **dict.fromkeys(("asin", "acos", "atanh"), Switch(Trait.FAILS, lambda x: Level(1 - x * x))),
+    "log1p": Switch(Trait.FAILS, lambda x: Level(1 + x, 1)),
     "div": Switch(Trait.VANISHES, lambda _, below: Level(below)),
 }

@@ -13,7 +13,7 @@ from jaxint.core.arrays import working_dtype
 from jaxint.core.block_sum import chosen_sum
 from jaxint.core.derivatives import with_derivatives
 from jaxint.core.failure import refuse_nan
-from jaxint.distributions.steps import steadied
+from jaxint.distributions.steps import enlivened, steadied
 from jaxint.sampling.gradients.choice import Choices, Rim
 from jaxint.sampling.gradients.interior import Replay
 from jaxint.sampling.gradients.paths import DRAWS_PER_PATH, SEGMENTS
@@ -127,6 +127,7 @@ def _baselines(run: Run) -> Answer:
 def _subject(problem: Problem, run: Run) -> Subject:
     has_steps = problem.gradient == "auto" and problem.dist.stepped_parameters()
     steady = steadied(problem.dist).prepared(run.plan.draws) if has_steps else None
+    problem = replace(problem, target=enlivened(problem.target))
     peak = jax.tree.map(lambda step: step * run.plan.taken, run.step)
     return Subject(problem.prepared(run.plan.draws), steady, run.answer, run.scale, peak)
 
