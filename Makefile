@@ -7,14 +7,22 @@ BIN = $(VENV)/bin
 HALF ?= first
 PYTEST = $(BIN)/python -m pytest -q -n 2 --half $(HALF)
 
-.PHONY: demo test lint bench
+# Hard posteriors, calibration, training runs and cubature, which take the longest to compile.
+LONG = tests/bayes/test_hard.py tests/sampling/test_gradient_errors.py \
+       tests/sampling/test_training.py tests/quadrature/adaptive/test_cubature.py
+
+.PHONY: demo test test-long lint bench
 
 demo: $(VENV)/.has-base
 	$(BIN)/python -m jaxint
 
 test: $(VENV)/.has-dev
-	JAX_ENABLE_X64=0 $(PYTEST)
-	JAX_ENABLE_X64=1 $(PYTEST)
+	JAX_ENABLE_X64=0 $(PYTEST) $(LONG:%=--ignore %)
+	JAX_ENABLE_X64=1 $(PYTEST) $(LONG:%=--ignore %)
+
+test-long: $(VENV)/.has-dev
+	JAX_ENABLE_X64=0 $(PYTEST) $(LONG)
+	JAX_ENABLE_X64=1 $(PYTEST) $(LONG)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
