@@ -132,11 +132,13 @@ def find_modes(model: Model, start: jax.Array) -> Modes:
 
 
 def _believed(end: Quadratic) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Return the log of the mass near an end, a root of its covariance, and that root's inverse."""
-    is_clear = end.is_stationary & (end.curvatures[0] > 100 * end.resolution)
+    """Return the log of the mass near an end, and roots of its covariance and its precision."""
+    # Rounding can make a peak, of any width, on a level ridge.
+    is_clear = end.is_peak & (end.curvatures[0] > end.resolution**0.5)
     excess = jnp.where(is_clear, 1, end.excess)
     log_mass = end.log_mass - jnp.sum(jnp.log(excess))
-    return log_mass, end.factor / excess[None], end.inverse_factor * excess[:, None]
+    inverse = end.inverse_factor * jnp.where(end.is_peak, 1, excess)[:, None]
+    return log_mass, end.factor / excess[None], inverse
 
 
 def _distinct(pool: _Pool) -> _Pool:
@@ -174,6 +176,8 @@ def _modes(model: Model, pool: _Pool, is_level: jax.Array) -> Modes:
     kept, spare = order[:most], order[most:]
     is_held = (masses[kept] > _NEGLIGIBLE).at[0].set(True)
     kept = jnp.where(is_held, kept, kept[0])
+    is_lone = is_peak[kept[0]] & ~is_held[1]
+    factors = jnp.where(is_lone, jax.vmap(lambda end: end.factor)(ends), factors)
     # Three or more equal modes point to a symmetry. If one was reached once, others were not.
     is_tied = masses > -0.01
     is_symmetric = (is_tied.sum() > 2) & jnp.any(is_tied & (pool.hits == 1))
